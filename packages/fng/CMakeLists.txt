@@ -10,11 +10,13 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(
   _native NOMINSIZE
-  csrc/bindings.cpp csrc/exchange.cpp csrc/grid.cpp csrc/liveness.cpp csrc/regions.cpp
-  csrc/route.cpp csrc/rows.cpp csrc/shm.cpp csrc/spans.cpp csrc/sharing.cpp csrc/transfer.cpp
-  csrc/voting.cpp csrc/xla_calls.cpp csrc/xla_cuda.cpp csrc/xla_worker.cpp
-  csrc/network/network.cpp csrc/network/nixl.cpp csrc/network/nixl_agent.cpp
-  csrc/network/staged_link.cpp csrc/network/verbs.cpp)
+  csrc/bindings.cpp csrc/rows.cpp
+  csrc/xla/calls.cpp csrc/xla/cuda.cpp csrc/xla/worker.cpp
+  csrc/exchange/exchange.cpp csrc/exchange/regions.cpp csrc/exchange/sharing.cpp csrc/exchange/shipment.cpp
+  csrc/exchange/spans.cpp csrc/exchange/transfer.cpp csrc/exchange/voting.cpp
+  csrc/grid/grid.cpp csrc/grid/liveness.cpp
+  csrc/transports/network.cpp csrc/transports/nixl.cpp csrc/transports/nixl_agent.cpp csrc/transports/shm.cpp
+  csrc/transports/staged_link.cpp csrc/transports/verbs.cpp)
 # Without traps, the compiler may make vectors of the fp16 conversions.
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-trapping-math)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

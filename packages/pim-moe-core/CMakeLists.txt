@@ -11,7 +11,7 @@ find_package(nanobind CONFIG REQUIRED)
 # torch loads libgomp.so.1 too, so both run on one pool of threads. Never bundle a renamed copy.
 find_package(OpenMP REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE csrc/backward.cpp csrc/bindings.cpp csrc/combine.cpp csrc/forward.cpp
+nanobind_add_module(_native NOMINSIZE csrc/backward.cpp csrc/bindings.cpp csrc/sum_places.cpp csrc/forward.cpp
                     csrc/job.cpp csrc/paths.cpp csrc/routing.cpp csrc/xla/handler.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)

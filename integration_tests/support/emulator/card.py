@@ -15,7 +15,7 @@ needs_emulator = pytest.mark.skipif(emulator.REAL, reason="the mock card reaches
 @functools.cache
 def _library():
     """Once it is loaded, fng finds it under the real library's name."""
-    headers = building.HERE.parents[2] / "packages/fng/csrc/network"
+    headers = building.HERE.parents[2] / "packages/fng/csrc/transports"
     text = (building.HERE / "card.cpp").read_text()
     text = text.replace('#include "verbs_abi.h"', (headers / "verbs_abi.h").read_text().replace("#pragma once", ""))
     return ctypes.CDLL(building.build(text, "-shared", "-pthread", "-Wl,-soname,libibverbs.so.1"))

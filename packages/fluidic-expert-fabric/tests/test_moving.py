@@ -199,7 +199,7 @@ def bad_moves(rank):
         assert_identical(weights_of(model), weights)
     loss = model(**batch_of(rank)).loss
     fef.restore(model, 0, optimizer)
-    with pytest.raises((RuntimeError, ValueError), match=r"inplace operation|route"):
+    with pytest.raises((RuntimeError, ValueError), match=r"inplace operation|receipt"):
         loss.backward()
 
 

@@ -9,11 +9,11 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "exchange.h"
-#include "network/nixl.h"
-#include "network/verbs.h"
-#include "shm.h"
-#include "xla.h"
+#include "exchange/exchange.h"
+#include "transports/nixl.h"
+#include "transports/shm.h"
+#include "transports/verbs.h"
+#include "xla/worker.h"
 
 namespace nb = nanobind;
 using namespace fng;
@@ -35,11 +35,11 @@ Columns unpack(const ColumnsArgs& args) {
   return {at(rows), at<int64_t>(keys), at<float>(weights), count};
 }
 
-using Places = std::vector<std::tuple<uintptr_t, size_t>>;
+using Extents = std::vector<std::tuple<uintptr_t, size_t>>;
 
-std::vector<std::span<std::byte>> spans_at(const Places& places) {
+std::vector<std::span<std::byte>> spans_at(const Extents& extents) {
   std::vector<std::span<std::byte>> parts;
-  for (const auto& [address, bytes] : places) parts.emplace_back(at(address), bytes);
+  for (const auto& [address, bytes] : extents) parts.emplace_back(at(address), bytes);
   return parts;
 }
 
@@ -199,17 +199,17 @@ void bind_exchange(nb::module_& module) {
       .def(nb::init<std::vector<uintptr_t>, DeviceRows::Far, int64_t, DeviceRows::Run>())
       .def_ro("staged_bytes", &DeviceRows::staged_bytes);
 
-  nb::class_<Route>(module, "Route")
-      .def_ro("rows", &Route::rows)
-      .def_ro("answered", &Route::answered)
-      .def_rw("refuses", &Route::refuses)
-      .def_ro("refusals", &Route::refusals)
-      .def_ro("ticket", &Route::ticket)
-      .def("write_origins", [](const Route& self, uintptr_t origins) { self.write_origins(at<int64_t>(origins)); })
-      .def_prop_ro("end", [](const Route& self) { return self.cuts.back(); })
-      .def_prop_ro("groups", [](const Route& self) {
+  nb::class_<Shipment>(module, "Shipment")
+      .def_ro("rows", &Shipment::rows)
+      .def_ro("answered", &Shipment::answered)
+      .def_rw("refuses", &Shipment::refuses)
+      .def_ro("refusals", &Shipment::refusals)
+      .def_ro("ticket", &Shipment::ticket)
+      .def("write_origins", [](const Shipment& self, uintptr_t origins) { self.write_origins(at<int64_t>(origins)); })
+      .def_prop_ro("end", [](const Shipment& self) { return self.cuts.back(); })
+      .def_prop_ro("groups", [](const Shipment& self) {
         nb::list groups;
-        for (const Route::Group& group : self.groups)
+        for (const Shipment::Group& group : self.groups)
           groups.append(nb::make_tuple(group.layer, group.begin, group.end));
         return groups;
       });
@@ -230,13 +230,15 @@ void bind_exchange(nb::module_& module) {
           kWithoutGil)
       .def(
           "receive",
-          [](Exchange& self, Route& route, const ColumnsArgs& source, const ColumnsArgs& target) {
-            self.receive(route, unpack<Source>(source), unpack<Target>(target));
+          [](Exchange& self, Shipment& shipment, const ColumnsArgs& source, const ColumnsArgs& target) {
+            self.receive(shipment, unpack<Source>(source), unpack<Target>(target));
           },
           kWithoutGil)
       .def(
           "combine",
-          [](Exchange& self, Route& route, uintptr_t sums, uintptr_t out) { self.combine(route, at(sums), at(out)); },
+          [](Exchange& self, Shipment& shipment, uintptr_t sums, uintptr_t out) {
+            self.combine(shipment, at(sums), at(out));
+          },
           kWithoutGil)
       .def(
           "restore",
@@ -248,22 +250,23 @@ void bind_exchange(nb::module_& module) {
           kWithoutGil)
       .def(
           "combine_backward",
-          [](Exchange& self, Route& route, uintptr_t tokens, uintptr_t out) {
-            self.combine_backward(route, at(tokens), at(out));
+          [](Exchange& self, Shipment& shipment, uintptr_t tokens, uintptr_t out) {
+            self.combine_backward(shipment, at(tokens), at(out));
           },
           kWithoutGil)
       .def(
           "dispatch_backward",
-          [](Exchange& self, Route& route, bool rows, bool weights, const ColumnsArgs& received,
+          [](Exchange& self, Shipment& shipment, bool rows, bool weights, const ColumnsArgs& received,
              const ColumnsArgs& out) {
-            self.dispatch_backward(route, {route.dtype, rows, weights}, unpack<Source>(received), unpack<Target>(out));
+            self.dispatch_backward(shipment, {shipment.dtype, rows, weights}, unpack<Source>(received),
+                                   unpack<Target>(out));
           },
           kWithoutGil)
       .def(
-          "share", [](Exchange& self, const Places& places) { self.share(spans_at(places)); }, kWithoutGil)
+          "share", [](Exchange& self, const Extents& extents) { self.share(spans_at(extents)); }, kWithoutGil)
       .def(
           "swap",
-          [](Exchange& self, const Places& sends, const Places& receives, uint64_t longest) {
+          [](Exchange& self, const Extents& sends, const Extents& receives, uint64_t longest) {
             self.swap(spans_at(sends), spans_at(receives), longest);
           },
           kWithoutGil)

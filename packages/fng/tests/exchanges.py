@@ -34,7 +34,8 @@ def open_exchange(
         **keywords,
     )
     exchange.handlers += [
-        lambda rows, places, weights, layer=layer: rows * (places >= 0).sum(1, True) * (layer + 1) for layer in range(3)
+        lambda rows, local_keys, weights, layer=layer: rows * (local_keys >= 0).sum(1, True) * (layer + 1)
+        for layer in range(3)
     ]
     return exchange
 
@@ -56,21 +57,21 @@ def owned(keys, rank, ranks):
 def both_ways(exchange, inputs, device):
     """Every result of a forward and a backward pass, without the spare rows."""
     x, keys, weights = (part.to(device) for part in inputs)
-    (rows, places, arrived), route = exchange.dispatch(x, keys, weights)
-    used = (places >= 0).any(1)
-    y = exchange.combine(rows * (exchange.grid.rank + 1), route)
-    d_sums = exchange.combine_backward(x * 2, route)
-    assert not rows[~used].any() and not d_sums[~used].any() and not arrived[places < 0].any()
+    (rows, local_keys, arrived), receipt = exchange.dispatch(x, keys, weights)
+    used = (local_keys >= 0).any(1)
+    y = exchange.combine(rows * (exchange.grid.rank + 1), receipt)
+    d_sums = exchange.combine_backward(x * 2, receipt)
+    assert not rows[~used].any() and not d_sums[~used].any() and not arrived[local_keys < 0].any()
     gradients = [
-        *exchange.dispatch_backward(rows, arrived * 3, route),
-        *exchange.dispatch_backward(None, arrived, route),
+        *exchange.dispatch_backward(rows, arrived * 3, receipt),
+        *exchange.dispatch_backward(None, arrived, receipt),
     ]
-    return [each.cpu() for each in (rows[used], places[used], arrived[used], y, d_sums[used], *gradients)]
+    return [each.cpu() for each in (rows[used], local_keys[used], arrived[used], y, d_sums[used], *gradients)]
 
 
 def round_trip(exchange, inputs):
-    received, route = exchange.dispatch(*inputs)
-    return exchange.combine(received.rows, route)
+    received, receipt = exchange.dispatch(*inputs)
+    return exchange.combine(received.rows, receipt)
 
 
 def expected_of(x, keys, _, ranks=2):

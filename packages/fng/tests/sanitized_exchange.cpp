@@ -21,15 +21,16 @@ void run_rank(int64 rank, char* const* heaps) {
             kKeys, int64(6e10), 64,    kRegion,     kWeightsAt,      kRowsAt,        &status,
             heaps, owners,      banks, sent.data(), received.data(), by_rank.data(), rows_sent.data()};
   std::vector<Pack> x(kTokens * kPacks), y(x), rows(kRows * kPacks);
-  std::vector<int64> keys = {0, 1, 3, -1, 2, 0}, places(kRows * kTopK), origins(kRows);
-  std::vector<float> weights(keys.size()), arrived(places.size());
+  std::vector<int64> keys = {0, 1, 3, -1, 2, 0}, local_keys(kRows * kTopK), origins(kRows);
+  std::vector<float> weights(keys.size()), arrived(local_keys.size());
   for (int round = 1; round < 6; ++round) {
     for (Pack& pack : x) pack.at[0].set(round + 8 * rank);
     // Two dispatches in a row, as well as turns.
     for (int again = 0; again <= round % 2; ++again) {
       run(kRows, 32, [&] { send_tokens(x.data(), &plan, keys.data(), weights.data(), kTokens, kPacks); });
       run(1, kRanks, [&] { meet(&plan); });
-      run(kRows, 32, [&] { take_tokens(rows.data(), &plan, places.data(), arrived.data(), origins.data(), kPacks); });
+      run(kRows, 32,
+          [&] { take_tokens(rows.data(), &plan, local_keys.data(), arrived.data(), origins.data(), kPacks); });
     }
     run(kRows, 32, [&] { send_sums(rows.data(), &plan, arrived.data(), origins.data(), kPacks); });
     run(1, kRanks, [&] { meet(&plan); });

@@ -55,7 +55,7 @@ def test_results_and_gradients_equal_the_hosts(kind, ranks, dtype, width):
 def serve(rank):
     exchange = on_gpu(GpuExchange)
     exchange.handlers[:] = [
-        lambda rows, places, _, n=n: rows * (places >= 0).sum(1, True).to(DEVICE) * n for n in (1, 2, 3)
+        lambda rows, local_keys, _, n=n: rows * (local_keys >= 0).sum(1, True).to(DEVICE) * n for n in (1, 2, 3)
     ]
     with exchange.call(serving=True):
         for step in range(2 * rank):

@@ -22,8 +22,8 @@ def ask(exchange, seed, tokens, layer=0):
 
 def step(exchange, seed, tokens):
     x, keys, weights = batch(seed, tokens)
-    received, route = exchange.dispatch(x, keys, weights)
-    assert torch.equal(exchange.combine(exchange.handlers[0](*received), route), x * (keys >= 0).sum(1, True))
+    received, receipt = exchange.dispatch(x, keys, weights)
+    assert torch.equal(exchange.combine(exchange.handlers[0](*received), receipt), x * (keys >= 0).sum(1, True))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -43,8 +43,8 @@ def test_dispatch_and_combine_equal_the_plain_model(tokens, width, per_row, dtyp
 
     def rank(seat):
         exchange = open_exchange(seat, width, per_row, dtype, capacity)
-        received, route = exchange.dispatch(*batches[seat.rank])
-        y = exchange.combine(partial(received.rows, seat.rank), route)
+        received, receipt = exchange.dispatch(*batches[seat.rank])
+        y = exchange.combine(partial(received.rows, seat.rank), receipt)
         exchange.close()
         return received, y, exchange.counters()
 
@@ -73,8 +73,8 @@ def test_every_16_bit_value_is_added_as_torch_does(dtype):
     def rank(seat):
         exchange = open_exchange(seat, 2**16, 2, dtype)
         tokens = 3 * (seat.rank == 0)
-        _, route = exchange.dispatch(parts[0][:tokens], torch.tensor([0, 1]).expand(tokens, 2), torch.ones(tokens, 2))
-        y = exchange.combine(parts[seat.rank], route)
+        _, receipt = exchange.dispatch(parts[0][:tokens], torch.tensor([0, 1]).expand(tokens, 2), torch.ones(tokens, 2))
+        y = exchange.combine(parts[seat.rank], receipt)
         exchange.close()
         return y
 
@@ -114,9 +114,9 @@ def random_program(rank, seed):
             case "dispatches":  # combined in reverse, but for the first, which never is
                 batches = [batch(*size()) for _ in range(3)]
                 sent = [(x, keys, *exchange.dispatch(x, keys, weights)) for x, keys, weights in batches]
-                for x, keys, received, route in sent[:0:-1]:
+                for x, keys, received, receipt in sent[:0:-1]:
                     assert torch.equal(
-                        exchange.combine(exchange.handlers[0](*received), route), x * (keys >= 0).sum(1, True)
+                        exchange.combine(exchange.handlers[0](*received), receipt), x * (keys >= 0).sum(1, True)
                     )
             case "call":
                 with exchange.call(serving=True):
@@ -168,8 +168,8 @@ def test_exchanges_that_close_together_all_serve():
 
 def combine_the_second(exchange, first):
     sent = [exchange.dispatch(*batch(seed, 3)) for seed in range(2)]
-    received, route = sent[not first]
-    exchange.combine(received.rows, route)
+    received, receipt = sent[not first]
+    exchange.combine(received.rows, receipt)
 
 
 @pytest.mark.parametrize(
@@ -195,11 +195,11 @@ def test_ranks_out_of_step_all_raise(calls, message):
 def test_a_timeout_names_peer_and_phase_and_reaches_the_slow_rank():
     def rank(seat):
         exchange = open_exchange(seat, step_timeout=1)
-        received, route = exchange.dispatch(*batch(0, 3))
+        received, receipt = exchange.dispatch(*batch(0, 3))
         while seat.rank == 1 and not exchange.grid.lost:
             time.sleep(0.05)
         with pytest.raises((fng.StepTimeout, fng.RankLost)[seat.rank], match="waited 1 s for rank 1 to combine"):
-            exchange.combine(received.rows, route)
+            exchange.combine(received.rows, receipt)
 
     on_threads(2, rank)
 

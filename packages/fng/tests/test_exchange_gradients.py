@@ -29,10 +29,10 @@ def test_gradients_equal_the_plain_model(tokens, width, per_row, dtype, capacity
     def rank(seat):
         # The heap is laid out for float32, as it is under autocast.
         exchange = open_exchange(seat, width, per_row, torch.float32, capacity, max_tokens=max_tokens)
-        received, route = exchange.dispatch(*batches[seat.rank])
-        d_sums = exchange.combine_backward(d_outs[seat.rank], route)
+        received, receipt = exchange.dispatch(*batches[seat.rank])
+        d_sums = exchange.combine_backward(d_outs[seat.rank], receipt)
         # Slots that are elsewhere get a 1 too, which must not come back.
-        results = exchange.dispatch_backward(received.rows * (seat.rank + 1), received.weights + 1, route)
+        results = exchange.dispatch_backward(received.rows * (seat.rank + 1), received.weights + 1, receipt)
         exchange.close()
         return d_sums, *results
 
@@ -74,10 +74,10 @@ def test_the_operators_pass_opcheck(max_tokens):
     run_ranks(2, check_operators, max_tokens, timeout=400)
 
 
-def test_a_route_that_no_dispatch_made_is_refused():
+def test_a_receipt_that_no_dispatch_made_is_refused():
     exchange = open_exchange(fng.Rendezvous(fng.MemoryStore(), 0, 1))
-    received, route = exchange.dispatch(*batch(0, 9))
-    for wrong in route._replace(origins=route.origins + 1), route._replace(keys=route.keys * 0 - 1):
+    received, receipt = exchange.dispatch(*batch(0, 9))
+    for wrong in receipt._replace(origins=receipt.origins + 1), receipt._replace(keys=receipt.keys * 0 - 1):
         with pytest.raises(ValueError, match="not one that dispatch returned"):
             exchange.combine(received.rows, wrong)
 
@@ -85,8 +85,8 @@ def test_a_route_that_no_dispatch_made_is_refused():
 def test_a_backward_pass_after_closing_says_so():
     exchange = open_exchange(fng.Rendezvous(fng.MemoryStore(), 0, 1))
     x, keys, weights = batch(0, 9)
-    received, route = dispatch(exchange, x.requires_grad_(), keys, weights)
-    y = combine(exchange, received.rows, received, route)
+    received, receipt = dispatch(exchange, x.requires_grad_(), keys, weights)
+    y = combine(exchange, received.rows, received, receipt)
     exchange.close()
     with pytest.raises(fng.FabricError, match="has closed"):
         y.sum().backward()

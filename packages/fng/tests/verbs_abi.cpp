@@ -1,5 +1,5 @@
 // Compiles only if our description of libibverbs agrees with its header.
-#include "../csrc/network/verbs_abi.h"
+#include "../csrc/transports/verbs_abi.h"
 
 #include <infiniband/verbs.h>
 

@@ -67,15 +67,15 @@ void moe(const EngineArgs& engine, uintptr_t x, uintptr_t ids, uintptr_t weights
            unpack(engine, down), at(y));
 }
 
-void combine(const EngineArgs& engine, const RouteArgs& route, uintptr_t rows, int64_t width, uintptr_t weights,
-             uintptr_t y) {
-  pim::combine(unpack(engine), unpack(route), at(rows), width, at<float>(weights), at(y));
+void sum_places(const EngineArgs& engine, const RouteArgs& route, uintptr_t rows, int64_t width, uintptr_t weights,
+                uintptr_t y) {
+  pim::sum_places(unpack(engine), unpack(route), at(rows), width, at<float>(weights), at(y));
 }
 
-void combine_backward(const EngineArgs& engine, const RouteArgs& route, uintptr_t d_y, uintptr_t rows, int64_t width,
-                      uintptr_t weights, uintptr_t d_rows, uintptr_t d_weights) {
-  pim::combine_backward(unpack(engine), unpack(route), at(d_y), at(rows), width, at<float>(weights), at(d_rows),
-                        at<float>(d_weights));
+void sum_places_backward(const EngineArgs& engine, const RouteArgs& route, uintptr_t d_y, uintptr_t rows, int64_t width,
+                         uintptr_t weights, uintptr_t d_rows, uintptr_t d_weights) {
+  pim::sum_places_backward(unpack(engine), unpack(route), at(d_y), at(rows), width, at<float>(weights), at(d_rows),
+                           at<float>(d_weights));
 }
 
 void down_backward(const EngineArgs& engine, const RouteArgs& route, uintptr_t d_y, uintptr_t rows, bool gated,
@@ -109,8 +109,8 @@ NB_MODULE(_native, module) {
   module.def("to_tokens", to_tokens, without_gil);
   module.def("swiglu_layer", swiglu_layer, without_gil);
   module.def("moe", moe, without_gil);
-  module.def("combine", combine, without_gil);
-  module.def("combine_backward", combine_backward, without_gil);
+  module.def("sum_places", sum_places, without_gil);
+  module.def("sum_places_backward", sum_places_backward, without_gil);
   module.def("down_backward", down_backward, without_gil);
   module.def("matrix_gradient", matrix_gradient, without_gil);
   module.def("bias_gradient", bias_gradient, without_gil);

@@ -49,7 +49,7 @@ void moe(Engine engine, const void* x, const int64_t* ids, const float* weights,
          Banks gate_up, Banks down, void* y);
 
 // y[token] = the sum over its slots of weights[pair] * rows[place]
-void combine(Engine engine, const Route& route, const void* rows, int64_t width, const float* weights, void* y);
+void sum_places(Engine engine, const Route& route, const void* rows, int64_t width, const float* weights, void* y);
 
 // Where a backward pass writes. What is null is not wanted.
 struct Wanted {
@@ -58,8 +58,8 @@ struct Wanted {
   void* weighted;  // [P, F]: the hidden rows times their weights
 };
 
-void combine_backward(Engine engine, const Route& route, const void* d_y, const void* rows, int64_t width,
-                      const float* weights, void* d_rows, float* d_weights);
+void sum_places_backward(Engine engine, const Route& route, const void* d_y, const void* rows, int64_t width,
+                         const float* weights, void* d_rows, float* d_weights);
 
 // Back through `to_tokens`, whose hidden rows were `rows` [P, F], or if `gated`, SwiGLU of `rows` [P, 2F].
 void down_backward(Engine engine, const Route& route, const void* d_y, const void* rows, bool gated,

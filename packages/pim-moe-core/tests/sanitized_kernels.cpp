@@ -1,4 +1,4 @@
-// Follows route.cu, rows.cu and combine.cu, and runs each kernel on buffers of exactly its size, under a sanitizer.
+// Follows route.cu, rows.cu and sum_places.cu, and runs each kernel on buffers of exactly its size, under a sanitizer.
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
@@ -29,10 +29,10 @@ void run_layer(int tokens, int experts, int packs) {
   run(count, 64, [&] { gather(rows.data(), x.data(), by, kTopK, packs); });
   run(count, 64, [&] { swiglu(rows.data(), gates.data(), by, packs); });
   run(count, 64, [&] { swiglu_backward(d_gates.data(), rows.data(), gates.data(), by, packs); });
-  run(count, 64, [&] { combine_atomic(rows[0].at, sums.data(), by, weights.data(), kTopK, packs); });
-  run(tokens, 64, [&] { combine_ordered(y.data(), rows.data(), places.data(), weights.data(), kTopK, packs); });
+  run(count, 64, [&] { sum_places_atomic(rows[0].at, sums.data(), by, weights.data(), kTopK, packs); });
+  run(tokens, 64, [&] { sum_places_ordered(y.data(), rows.data(), places.data(), weights.data(), kTopK, packs); });
   run(count, 64, [&] {
-    combine_backward(d_rows.data(), y.data(), rows.data(), d_weights.data(), by, weights.data(), kTopK, packs);
+    sum_places_backward(d_rows.data(), y.data(), rows.data(), d_weights.data(), by, weights.data(), kTopK, packs);
   });
 }
 

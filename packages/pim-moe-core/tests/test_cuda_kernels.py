@@ -99,7 +99,7 @@ def test_swiglu_is_accurate_over_the_whole_range():
 
 @every_dtype
 @every_layout
-def test_combine_and_its_backward(form, dtype, tokens, width, shift):
+def test_sum_places_and_its_backward(form, dtype, tokens, width, shift):
     ids, routed, used = random_route(tokens)
     rows, d_y = random_rows(tokens * 3, width, dtype, shift), random_rows(tokens, width, dtype)
     weights = torch.rand(tokens, 3, device=DEVICE)
@@ -111,8 +111,8 @@ def test_combine_and_its_backward(form, dtype, tokens, width, shift):
     expected = torch.zeros_like(d_y, dtype=torch.float64).index_add(0, pair // 3, weighted)
     expected.backward(d_y.double())
 
-    assert_matches(kernels.combine(rows, routed, weights), expected.detach(), dtype)
-    d_rows, d_weights = kernels.combine_backward(d_y, rows, routed, weights)
+    assert_matches(kernels.sum_places(rows, routed, weights), expected.detach(), dtype)
+    d_rows, d_weights = kernels.sum_places_backward(d_y, rows, routed, weights)
     assert_matches(d_rows[used], exact_rows.grad, dtype)
     assert_matches(d_weights, exact_weights.grad, torch.float32)
 
@@ -125,9 +125,9 @@ def test_deterministic_form_adds_in_slot_order_and_repeats(form):
     expected = torch.zeros_like(d_y)
     for slot in range(8):
         expected += rows[routed.places[:, slot]] * (ids[:, slot, None] >= 0)
-    assert torch.equal(kernels.combine(rows, routed, weights), expected)
+    assert torch.equal(kernels.sum_places(rows, routed, weights), expected)
 
-    first, *others = (kernels.combine_backward(d_y, rows, routed, weights)[1] for _ in range(10))
+    first, *others = (kernels.sum_places_backward(d_y, rows, routed, weights)[1] for _ in range(10))
     assert all(torch.equal(other, first) for other in others)
 
 
@@ -136,7 +136,7 @@ def test_deterministic_form_adds_in_slot_order_and_repeats(form):
 def test_every_16_bit_value_is_read_and_rounded_as_torch_does(dtype, scale):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     routed = route(torch.tensor([[0]], device=DEVICE), 1)
-    y = kernels.combine(values[None].to(DEVICE), routed, torch.tensor([[scale]], device=DEVICE))
+    y = kernels.sum_places(values[None].to(DEVICE), routed, torch.tensor([[scale]], device=DEVICE))
     torch.testing.assert_close(y[0].cpu(), (values.float() * scale).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -148,4 +148,4 @@ def test_offsets_beyond_32_bits():
     x = random_rows(4100, 2**16 + 1, torch.bfloat16)
     rows = kernels.gather(x, routed)
     assert rows.numel() > 2**31
-    assert torch.equal(kernels.combine(rows, routed, torch.full((4100, 8), 0.125, device=DEVICE)), x)
+    assert torch.equal(kernels.sum_places(rows, routed, torch.full((4100, 8), 0.125, device=DEVICE)), x)

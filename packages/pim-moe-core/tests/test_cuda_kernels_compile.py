@@ -46,6 +46,6 @@ def test_row_kernels_have_their_atomics_and_wide_accesses(architecture, dtype, a
     def having(pattern):
         return {name for name, ptx in kernels.items() if re.search(pattern, ptx)}
 
-    assert having(ATOMIC_ADD) == {"combine_atomic", "combine_backward"}
-    wide = set(kernels) - {"combine_atomic"} if aligned else set()
+    assert having(ATOMIC_ADD) == {"sum_places_atomic", "sum_places_backward"}
+    wide = set(kernels) - {"sum_places_atomic"} if aligned else set()
     assert having(f"ld{WIDE}") == having(f"st{WIDE}") == wide

@@ -56,8 +56,8 @@ def op_arguments(name, flip):
             (hidden, *routed, None, stacks, None, False, False),
             (hidden, *routed, weights, [down], biases[1], False, True),
         ],
-        "combine": [(outputs, *routed, weights)],
-        "combine_backward": [(x, outputs, *routed, weights, needs) for needs in ([True, False], [False, True])],
+        "sum_places": [(outputs, *routed, weights)],
+        "sum_places_backward": [(x, outputs, *routed, weights, needs) for needs in ([True, False], [False, True])],
         "down_backward": [
             (x, gates, *routed, weights, stacks, biases[1], True, [True, True, False]),
             (x, hidden, *routed, weights, [down], None, False, [False, False, True]),
@@ -71,14 +71,14 @@ def op_arguments(name, flip):
 
 
 @every_layout
-@pytest.mark.parametrize("name", ["route", "moe", "product", "combine"])
+@pytest.mark.parametrize("name", ["route", "moe", "product", "sum_places"])
 def test_forward_ops_pass_opcheck(name, flip):
     for arguments in op_arguments(name, flip):
         assert set(torch.library.opcheck(getattr(_ops, name), arguments).values()) == {"SUCCESS"}
 
 
 @every_layout
-@pytest.mark.parametrize("name", ["combine_backward", "down_backward", "matrix_gradient", "bias_gradient"])
+@pytest.mark.parametrize("name", ["sum_places_backward", "down_backward", "matrix_gradient", "bias_gradient"])
 def test_backward_ops_pass_opcheck(name, flip):
     for arguments in torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, op_arguments(name, flip)):
         assert set(torch.library.opcheck(getattr(_ops, name), arguments).values()) == {"SUCCESS"}
@@ -88,7 +88,7 @@ def test_backward_ops_pass_opcheck(name, flip):
 def test_a_call_that_nobody_records_skips_the_ops(form, monkeypatch):
     layer = trainable_layer(9, 8, 4, 3, 2)
     expected = form(**layer)
-    for name in "route", "moe", "product", "combine":
+    for name in "route", "moe", "product", "sum_places":
         monkeypatch.delattr(_ops, name)
     assert torch.equal(form(**{name: tensor.detach() for name, tensor in layer.items()}), expected)
     with torch.inference_mode():

@@ -19,7 +19,7 @@ from fluidic_expert_fabric._table import Table
 from fng.torch import (
     Exchange,
     GpuExchange,
-    Route,
+    Receipt,
     Rows,
     StaticGpuExchange,
     check_tensor,
@@ -49,7 +49,7 @@ class Batch:
     rows: Tensor
     banks: Tensor
     weights: Tensor
-    _route: Route = field(repr=False)
+    _receipt: Receipt = field(repr=False)
     _fabric: "Fabric" = field(repr=False)
 
 
@@ -189,7 +189,7 @@ class Fabric:
         if not isinstance(batch, Batch) or batch._fabric is not self:
             with self._call(serving=False):  # which tells the peers
                 raise TypeError("combine needs the batch that this fabric's dispatch returned. Pass it second.")
-        return combine(self._exchange, partial, Rows(batch.rows, batch.banks, batch.weights), batch._route)
+        return combine(self._exchange, partial, Rows(batch.rows, batch.banks, batch.weights), batch._receipt)
 
     def layer(self, function: ExpertsFunction, device: torch.device | str | None = None) -> "Layer":
         """Dispatch, `function(rows, banks, weights)` and combine as one module, which can also serve.
@@ -271,10 +271,10 @@ class Fabric:
         self.close(error)
 
     def _dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> Batch:
-        received, route = dispatch(self._exchange, x, expert_ids, weights, layer)
+        received, receipt = dispatch(self._exchange, x, expert_ids, weights, layer)
         if self.max_tokens is not None and not torch.compiler.is_compiling():
             gpu.vouch_for(received.keys, len(self._table.held))
-        return Batch(received.rows, received.keys, received.weights, route, self)
+        return Batch(received.rows, received.keys, received.weights, receipt, self)
 
     def _call(self, serving: bool, confirm: bool = False) -> AbstractContextManager[bool]:
         return self._exchange.call(serving and self.max_tokens is None, confirm)

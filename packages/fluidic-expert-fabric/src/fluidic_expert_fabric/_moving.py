@@ -184,7 +184,7 @@ def _switch(
 ) -> None:
     before, now = fabric._table.held, placement.experts[fabric.rank]
     # After the commit there is no way back, so a rank that fails here is lost.
-    with fabric._exchange._or_leave():
+    with fabric._exchange.or_leave():
         if fabric._sealed:
             fabric._sealed.stop()
         agreed = [] if isinstance(model, Fabric) else _dense.agreed(split_parameters(model), fabric)

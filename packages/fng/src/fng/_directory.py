@@ -13,8 +13,8 @@ class Directory:
         """Each key's rank, without the `lost` ranks and the `refused` (rank, key) pairs. None if a key has none."""
         return None
 
-    def refusal(self, places: Any) -> int | None:
-        """A key that this rank cannot answer now, among the `places` [R, K] of a served round.
+    def refusal(self, local_keys: Any) -> int | None:
+        """A key that this rank cannot answer now, among the `local_keys` [R, K] of a served round.
 
         The round's tokens then go again, and that key's to another owner.
         """

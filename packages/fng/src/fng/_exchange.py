@@ -72,11 +72,11 @@ class Counters:
 class BaseExchange(ABC):
     """Takes over `grid` and its whole heap.
 
-    A row goes once to each rank that owns one of its keys, and arrives with each key replaced by its place.
+    A row goes once to each rank that owns one of its keys, and arrives with each key replaced by its local key.
 
     Args:
         owners: for each key, its rank. The same on all ranks, unless the grid survives losses and keys have copies.
-        places: for each key, what this rank calls it, or -1 where it is another's.
+        local_keys: for each key, what this rank calls it, or -1 where it is another's.
 
     Attributes:
         directory: finds other owners, if the grid survives losses.
@@ -87,13 +87,13 @@ class BaseExchange(ABC):
     # Exceptions with which all ranks leave a call in step at the same point, and that abort nothing.
     _early_ends: ClassVar[tuple[type[Exception], ...]] = ()
 
-    def __init__(self, grid: Grid, row_format: RowFormat, owners: Sequence[int], places: Sequence[int]) -> None:
+    def __init__(self, grid: Grid, row_format: RowFormat, owners: Sequence[int], local_keys: Sequence[int]) -> None:
         self.grid, self.row_format = grid, row_format
-        self.owners, self.places = owners, places
+        self.owners, self.local_keys = owners, local_keys
         self.capacity = row_format.capacity(grid.world_size, grid.heap_bytes)
         base = grid.allocate(grid.heap_bytes)
         self._open: _native.Exchange | None = _native.Exchange(
-            grid.native, row_format.layout(self.capacity), base, owners, places
+            grid.native, row_format.layout(self.capacity), base, owners, local_keys
         )
         self._last_counters = self.counters()
         self.directory = Directory()
@@ -108,7 +108,7 @@ class BaseExchange(ABC):
         self._answering = False
 
     @abstractmethod
-    def _answer(self, route: _native.Route) -> None:
+    def _answer(self, shipment: _native.Shipment) -> None:
         """Receive, compute and combine a round to which this rank brings no rows."""
 
     def _await_device(self) -> None:  # noqa: B027
@@ -179,11 +179,11 @@ class BaseExchange(ABC):
         self._exchange.reroute(owners)
         self.owners, self._losses_seen = owners, len(lost)
 
-    def relocate(self, owners: Sequence[int], places: Sequence[int]) -> None:
-        """Give the keys other owners and places. All ranks call it after one commit."""
+    def relocate(self, owners: Sequence[int], local_keys: Sequence[int]) -> None:
+        """Give the keys other owners and local keys. All ranks call it after one commit."""
         with self._lock:
-            self._exchange.relocate(owners, places)
-            self.owners, self.places = owners, places
+            self._exchange.relocate(owners, local_keys)
+            self.owners, self.local_keys = owners, local_keys
             self._refused.clear()
             self._losses_seen = self.grid.world_size - len(self.members)
 
@@ -218,12 +218,12 @@ class BaseExchange(ABC):
             self._serving = None
 
     @contextmanager
-    def together(self, name: str) -> Iterator[None]:
-        """A call in step that ends its span with a vote: it returns on all ranks or raises on all."""
+    def together(self, name: str) -> Iterator[Callable[[Any], list[Any]]]:
+        """A call in step that ends its span with a vote: it returns on all ranks or raises on all. Gives `gather`."""
         with self.call(serving=False):
             self._await_device()
             self.announce(name)
-            yield
+            yield self.gather
             self._exchange.commit()
 
     def announce(self, name: str) -> None:
@@ -252,11 +252,11 @@ class BaseExchange(ABC):
             return [json.loads(each.raw) for each in texts.values()]
 
     def _share_objects(self, parts: Mapping[int, Any]) -> None:
-        places = {rank: (ctypes.addressof(part), ctypes.sizeof(part)) for rank, part in parts.items()}
-        self._exchange.share(self._by_rank(places))
+        extents = {rank: (ctypes.addressof(part), ctypes.sizeof(part)) for rank, part in parts.items()}
+        self._exchange.share(self._by_rank(extents))
 
-    def _by_rank(self, places: Mapping[int, tuple[int, int]]) -> list[tuple[int, int]]:
-        return [places.get(rank, (0, 0)) for rank in range(self.grid.world_size)]
+    def _by_rank(self, extents: Mapping[int, tuple[int, int]]) -> list[tuple[int, int]]:
+        return [extents.get(rank, (0, 0)) for rank in range(self.grid.world_size)]
 
     def serve(self) -> None:
         """Answer the other ranks' rows until all of them are in `serve` too, or closing."""
@@ -324,20 +324,20 @@ class BaseExchange(ABC):
             raise FabricError("Cannot serve or close inside another call. Wait until that has returned.")
 
     def _serve(self, until: _native.Until) -> None:
-        with self._or_leave():
+        with self.or_leave():
             self._exchange.vote(until)
             while self._next_round():
                 pass
 
     def _next_round(self) -> bool:
         """Serve one round, or see one span end. False once this rank's vote has passed."""
-        if (route := self._exchange.next_round()) is not None:
-            self._answer(route)
+        if (shipment := self._exchange.next_round()) is not None:
+            self._answer(shipment)
         return self._exchange.voted()
 
     @contextmanager
-    def _or_leave(self) -> Iterator[None]:
-        """Peers wait on a round that has begun, and no vote can end it."""
+    def or_leave(self) -> Iterator[None]:
+        """If the block raises, this rank leaves the job. For work that peers rely on, and that no vote can undo."""
         try:
             yield
         except BaseException as error:

@@ -9,9 +9,9 @@ ROUTE = Kernel(_FOLDER / "route.cu", "route")
 GATHER = Kernel(_FOLDER / "rows.cu", "gather")
 SWIGLU = Kernel(_FOLDER / "rows.cu", "swiglu")
 SWIGLU_BACKWARD = Kernel(_FOLDER / "rows.cu", "swiglu_backward")
-COMBINE_ATOMIC = Kernel(_FOLDER / "combine.cu", "combine_atomic")
-COMBINE_ORDERED = Kernel(_FOLDER / "combine.cu", "combine_ordered")
-COMBINE_BACKWARD = Kernel(_FOLDER / "combine.cu", "combine_backward")
+SUM_PLACES_ATOMIC = Kernel(_FOLDER / "sum_places.cu", "sum_places_atomic")
+SUM_PLACES_ORDERED = Kernel(_FOLDER / "sum_places.cu", "sum_places_ordered")
+SUM_PLACES_BACKWARD = Kernel(_FOLDER / "sum_places.cu", "sum_places_backward")
 
 
 def route_threads(pairs: int) -> int:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from fng.jax import Ranks, Route
+from fng.jax import MeshReceipt, Ranks
 from pim_moe_core.jax import Kept, Layer
 
-Saved = tuple[Route, Kept]
+Saved = tuple[MeshReceipt, Kept]
 
 
 class Passes:
@@ -49,22 +49,26 @@ class Passes:
 
     def _forward(self, x: Array, ids: Array, weights: Array, gate_up: Array, down: Array, *tables: Array) -> Array:
         rank, banks = self._rank(), len(gate_up)
-        rows, places, arrived, route = self._ranks.dispatch(rank, x, ids, weights, self._keys(banks, *tables), banks)
-        return self._ranks.combine(rank, self._layer.forward(rows, places, arrived, gate_up, down), route, banks)
+        rows, bank_ids, arrived, receipt = self._ranks.dispatch(
+            rank, x, ids, weights, self._keys(banks, *tables), banks
+        )
+        return self._ranks.combine(rank, self._layer.forward(rows, bank_ids, arrived, gate_up, down), receipt, banks)
 
     def _forward_keeping(
         self, x: Array, ids: Array, weights: Array, gate_up: Array, down: Array, *tables: Array
     ) -> tuple[Array, Saved]:
         rank, banks = self._rank(), len(gate_up)
-        rows, places, arrived, route = self._ranks.dispatch(rank, x, ids, weights, self._keys(banks, *tables), banks)
-        sums, kept = self._layer.forward_keeping(rows, places, arrived, gate_up, down)
-        return self._ranks.combine(rank, sums, route, banks), (route, kept)
+        rows, bank_ids, arrived, receipt = self._ranks.dispatch(
+            rank, x, ids, weights, self._keys(banks, *tables), banks
+        )
+        sums, kept = self._layer.forward_keeping(rows, bank_ids, arrived, gate_up, down)
+        return self._ranks.combine(rank, sums, receipt, banks), (receipt, kept)
 
     def _backward(self, saved: Saved, gate_up: Array, down: Array, d_y: Array) -> tuple[Array, ...]:
-        (route, kept), rank, banks = saved, self._rank(), len(gate_up)
-        d_sums = self._ranks.combine_backward(rank, d_y, route, banks)
+        (receipt, kept), rank, banks = saved, self._rank(), len(gate_up)
+        d_sums = self._ranks.combine_backward(rank, d_y, receipt, banks)
         d_rows, d_arrived, *d_stacks = self._layer.backward(kept, gate_up, down, d_sums)
-        d_inputs = self._ranks.dispatch_backward(rank, d_rows, d_arrived, route, banks)
+        d_inputs = self._ranks.dispatch_backward(rank, d_rows, d_arrived, receipt, banks)
         return *d_inputs, *(self._ranks.add_up(rank, each, self._columns) for each in d_stacks)
 
     def _rank(self) -> Array:

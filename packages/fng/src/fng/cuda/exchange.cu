@@ -1,6 +1,6 @@
 // An exchange that needs no host: a send, `meet`, and a take, on one stream. _rounds.py launches them.
 //
-// Token t of rank s always travels in place t of s's region, and arrives as row s * max_tokens + t. A rank writes
+// Token t of rank s always travels in entry t of s's region, and arrives as row s * max_tokens + t. A rank writes
 // round n + 2 over round n only after the peer's signal n + 1, which follows that peer's take of round n.
 #include <fng/rows.cuh>
 
@@ -20,19 +20,19 @@ struct Plan {
   int64 regions_at, region_bytes, weights_at, rows_at;
   Status* status;
   char* const* heaps;  // null for a lost rank. A heap starts with a signal for each rank
-  const int64 *owners, *places;
+  const int64 *owners, *local_keys;
   uint64 *sent_per_key, *received_per_key, *sent_per_rank, *rows_sent;
 };
 
 namespace {
 
-struct Place {
+struct Entry {
   int64* keys;
   float* weights;
   Pack* row;
 };
 
-__device__ Place place_in(const Plan& plan, int64 target, int64 source, uint64 number, int64 token, int64 packs) {
+__device__ Entry entry_in(const Plan& plan, int64 target, int64 source, uint64 number, int64 token, int64 packs) {
   char* region = plan.heaps[target] + plan.regions_at + (2 * source + number % 2) * plan.region_bytes;
   return {reinterpret_cast<int64*>(region) + token * plan.top_k,
           reinterpret_cast<float*>(region + plan.weights_at) + token * plan.top_k,
@@ -55,13 +55,13 @@ __device__ void fill(Pack* to, float value, int64 packs) {
 
 }  // namespace
 
-// One block for each rank and place. Without `weights`, the rows are gradients and nothing is counted by key.
+// One block for each rank and entry. Without `weights`, the rows are gradients and nothing is counted by key.
 extern "C" __global__ void send_tokens(const Pack* rows, const Plan* state, const int64* keys, const float* weights,
                                        int64 tokens, int64 packs) {
   const Plan& plan = *state;
   const int64 peer = blockIdx.x / unsigned(plan.max_tokens), token = blockIdx.x % unsigned(plan.max_tokens);
   if (plan.failed || !plan.heaps[peer]) return;
-  const Place to = place_in(plan, peer, plan.rank, plan.number + 1, token, packs);
+  const Entry to = entry_in(plan, peer, plan.rank, plan.number + 1, token, packs);
   bool wanted = false;
   for (int64 slot = 0; slot < plan.top_k; ++slot) {
     const int64 key = token < tokens ? keys[token * plan.top_k + slot] : -1;
@@ -85,7 +85,7 @@ extern "C" __global__ void send_sums(const Pack* rows, const Plan* state, const 
   const Plan& plan = *state;
   const int64 row = blockIdx.x, peer = blockIdx.x / unsigned(plan.max_tokens);
   if (plan.failed || !plan.heaps[peer] || origins[row] < 0) return;
-  const Place to = place_in(plan, peer, plan.rank, plan.number + 1, row - peer * plan.max_tokens, packs);
+  const Entry to = entry_in(plan, peer, plan.rank, plan.number + 1, row - peer * plan.max_tokens, packs);
   for (int64 slot = threadIdx.x; weights && slot < plan.top_k; slot += blockDim.x)
     to.weights[slot] = weights[row * plan.top_k + slot];
   if (!rows) return;
@@ -114,24 +114,24 @@ extern "C" __global__ void meet(Plan* state) {
   }
 }
 
-// One block for each row. Spare rows get zeros. Without `places`, only the rows are taken.
-extern "C" __global__ void take_tokens(Pack* rows, const Plan* state, int64* places, float* weights, int64* origins,
+// One block for each row. Spare rows get zeros. Without `local_keys`, only the rows are taken.
+extern "C" __global__ void take_tokens(Pack* rows, const Plan* state, int64* local_keys, float* weights, int64* origins,
                                        int64 packs) {
   const Plan& plan = *state;
   const int64 row = blockIdx.x, source = blockIdx.x / unsigned(plan.max_tokens);
-  const Place from = place_in(plan, plan.rank, source, plan.number, row - source * plan.max_tokens, packs);
+  const Entry from = entry_in(plan, plan.rank, source, plan.number, row - source * plan.max_tokens, packs);
   const bool arrived = !plan.failed && plan.heaps[source];
   bool wanted = false;
   for (int64 slot = 0; slot < plan.top_k; ++slot) {
     const int64 key = arrived ? from.keys[slot] : -1;
-    const bool here = key >= 0 && key < plan.num_keys && plan.places[key] >= 0;
+    const bool here = key >= 0 && key < plan.num_keys && plan.local_keys[key] >= 0;
     wanted |= here;
-    if (!places || threadIdx.x != unsigned(slot) % blockDim.x) continue;
-    places[row * plan.top_k + slot] = here ? plan.places[key] : -1;
+    if (!local_keys || threadIdx.x != unsigned(slot) % blockDim.x) continue;
+    local_keys[row * plan.top_k + slot] = here ? plan.local_keys[key] : -1;
     weights[row * plan.top_k + slot] = here ? from.weights[slot] : 0.0f;
     if (here) atomicAdd(plan.received_per_key + key, 1);
   }
-  if (places && threadIdx.x == 0) origins[row] = wanted ? source : -1;
+  if (local_keys && threadIdx.x == 0) origins[row] = wanted ? source : -1;
   if (wanted) return copy(rows + row * packs, from.row, packs);
   fill(rows + row * packs, plan.failed ? not_a_number() : 0.0f, packs);
 }
@@ -148,7 +148,7 @@ extern "C" __global__ void take_sums(Pack* rows, const Plan* state, float* weigh
     const int64 owner = owner_of(plan, keys[slot]);
     float& weight = weights[token * plan.top_k + slot];
     weight = spoiled ? not_a_number() : 0.0f;
-    if (!spoiled && owner >= 0) weight = place_in(plan, plan.rank, owner, plan.number, token, packs).weights[slot];
+    if (!spoiled && owner >= 0) weight = entry_in(plan, plan.rank, owner, plan.number, token, packs).weights[slot];
   }
   if (!rows) return;
   if (spoiled) return fill(rows + token * packs, not_a_number(), packs);
@@ -157,7 +157,7 @@ extern "C" __global__ void take_sums(Pack* rows, const Plan* state, float* weigh
     for (int64 owner = 0; owner < plan.ranks; ++owner) {
       bool has_part = false;
       for (int64 slot = 0; slot < plan.top_k; ++slot) has_part |= owner_of(plan, keys[slot]) == owner;
-      if (has_part) sum.add(place_in(plan, plan.rank, owner, plan.number, token, packs).row[i], 1.0f);
+      if (has_part) sum.add(entry_in(plan, plan.rank, owner, plan.number, token, packs).row[i], 1.0f);
     }
     rows[token * packs + i] = sum.rounded();
   }

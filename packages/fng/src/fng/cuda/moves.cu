@@ -1,4 +1,4 @@
-// Rows whose way the host has planned (csrc/device_rows.h). Each block takes one line of a table of addresses.
+// Rows whose way the host has planned (csrc/exchange/device_rows.h). Each block takes one line of a table of addresses.
 #include <fng/rows.cuh>
 
 using namespace fng;

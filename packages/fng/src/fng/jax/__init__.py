@@ -9,11 +9,11 @@ from fng.jax._arrays import check_array, check_routing, dtype_name
 from fng.jax._cuda import launch
 from fng.jax._ffi import ffi_call, vary_alike
 from fng.jax._private import has_started
-from fng.jax._ranks import Ranks, Route
+from fng.jax._ranks import MeshReceipt, Ranks
 
 __all__ = [
+    "MeshReceipt",
     "Ranks",
-    "Route",
     "check_array",
     "check_routing",
     "dtype_name",

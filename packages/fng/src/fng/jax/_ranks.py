@@ -26,8 +26,8 @@ _LEAST_HEAP, _LEAST_REGION, _MOST_REGION = 4 << 20, 256 << 10, 64 << 20
 _meetings: Counter[str] = Counter()
 
 
-class Route(NamedTuple):
-    """What a dispatch leaves for the other calls: keys [T, K] and origins [R], as in `fng.torch.Route`."""
+class MeshReceipt(NamedTuple):
+    """What a dispatch leaves for the other calls: keys [T, K] and origins [R], as in `fng.torch.Receipt`."""
 
     keys: Array
     origins: Array
@@ -37,8 +37,8 @@ class Ranks:
     """Connects `devices`, whose order gives their ranks. Collective over the processes that own any.
 
     The other methods go inside a shard_map over these devices, and take the device's `rank` as an int32. They check
-    no shape and have no gradients. Integers are int32, and weights float32. Key k is place k % `places` of rank
-    k // `places`.
+    no shape and have no gradients. Integers are int32, and weights float32. Key k is the local key
+    k % `per_rank` of rank k // `per_rank`.
 
     Args:
         heap_bytes: each rank's receive memory. Rows that do not fit go in chunks.
@@ -73,11 +73,12 @@ class Ranks:
         self._native = _native.XlaRanks([grid.native for grid in grids], row_format.layout(1), options.step_timeout)
 
     def dispatch(
-        self, rank: Array, x: Array, ids: Array, weights: Array, table: Array, places: int
-    ) -> tuple[Array, Array, Array, Route]:
-        """Send x [T, H] to the keys `table[ids]`. Returns rows [R, H], their places and weights [R, K], and the route.
+        self, rank: Array, x: Array, ids: Array, weights: Array, table: Array, per_rank: int
+    ) -> tuple[Array, Array, Array, MeshReceipt]:
+        """Send x [T, H] to the keys `table[ids]`.
 
-        R is T times the number of ranks. Spare rows are zeros with the place -1. The id -1 is an unused slot, and
+        Returns rows [R, H], their local keys and weights [R, K], and the receipt.
+        R is T times the number of ranks. Spare rows are zeros with the local key -1. The id -1 is an unused slot, and
         one whose key is -1 is an error.
         """
         count, (_, slots) = self.count * len(x), ids.shape
@@ -88,21 +89,25 @@ class Ranks:
             (ids.shape, jnp.int32),
             ((count,), jnp.int32),
         ]
-        rows, arrived_places, arrived, *route = self._call("dispatch", places, results, rank, x, ids, weights, table)
-        return rows, arrived_places, arrived, Route(*route)
+        rows, local_keys, arrived, *receipt = self._call("dispatch", per_rank, results, rank, x, ids, weights, table)
+        return rows, local_keys, arrived, MeshReceipt(*receipt)
 
-    def combine(self, rank: Array, sums: Array, route: Route, places: int) -> Array:
+    def combine(self, rank: Array, sums: Array, receipt: MeshReceipt, per_rank: int) -> Array:
         """Each token's sum of its rows' `sums` [R, H]."""
-        return self._call("combine", places, [((len(route.keys), sums.shape[1]), sums.dtype)], rank, *route, sums)[0]
+        return self._call(
+            "combine", per_rank, [((len(receipt.keys), sums.shape[1]), sums.dtype)], rank, *receipt, sums
+        )[0]
 
-    def combine_backward(self, rank: Array, d_out: Array, route: Route, places: int) -> Array:
-        results = [((len(route.origins), d_out.shape[1]), d_out.dtype)]
-        return self._call("combine_backward", places, results, rank, *route, d_out)[0]
+    def combine_backward(self, rank: Array, d_out: Array, receipt: MeshReceipt, per_rank: int) -> Array:
+        results = [((len(receipt.origins), d_out.shape[1]), d_out.dtype)]
+        return self._call("combine_backward", per_rank, results, rank, *receipt, d_out)[0]
 
-    def dispatch_backward(self, rank: Array, d_rows: Array, d_weights: Array, route: Route, places: int) -> list[Array]:
+    def dispatch_backward(
+        self, rank: Array, d_rows: Array, d_weights: Array, receipt: MeshReceipt, per_rank: int
+    ) -> list[Array]:
         """The gradients of x and of the weights."""
-        results = [((len(route.keys), d_rows.shape[1]), d_rows.dtype), (route.keys.shape, jnp.float32)]
-        return self._call("dispatch_backward", places, results, rank, *route, d_rows, d_weights)
+        results = [((len(receipt.keys), d_rows.shape[1]), d_rows.dtype), (receipt.keys.shape, jnp.float32)]
+        return self._call("dispatch_backward", per_rank, results, rank, *receipt, d_rows, d_weights)
 
     def add_up(self, rank: Array, values: Array, stride: int = 1) -> Array:
         """The sum of `values` over the ranks that equal this one modulo `stride`, with the same bits on those."""

@@ -5,7 +5,7 @@ from fng._extras import require
 
 require("torch", needed_by="The torch front end")
 
-from fng.torch._exchange import Exchange, Route, Rows
+from fng.torch._exchange import Exchange, Receipt, Rows
 from fng.torch._gpu_rows import GpuExchange
 from fng.torch._gpu_static import StaticGpuExchange
 from fng.torch._launcher import TorchStore, launcher_rendezvous
@@ -15,7 +15,7 @@ from fng.torch._tensors import check_routing, check_tensor, dtype_name
 __all__ = [
     "Exchange",
     "GpuExchange",
-    "Route",
+    "Receipt",
     "Rows",
     "StaticGpuExchange",
     "TorchStore",

@@ -17,7 +17,7 @@ from fng._grid import Grid
 from fng.torch import gpu
 from fng.torch._tensors import check_routing, check_tensor, dtype_name
 
-# (rows [R, width], places [R, K], weights [R, K]) -> sums [R, width]
+# (rows [R, width], local keys [R, K], weights [R, K]) -> sums [R, width]
 Handler: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _CPU = torch.device("cpu")
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
         return self.rows.data_ptr(), self.keys.data_ptr(), self.weights.data_ptr(), self.rows.shape[0]
 
 
-class Route(NamedTuple):
+class Receipt(NamedTuple):
     """What a dispatch leaves for its combine and for the gradients of both. The tensors are int64.
 
     Attributes:
@@ -60,15 +60,15 @@ class Exchange(BaseExchange):
 
     Args:
         max_tokens: the most tokens of a dispatch, which then always returns `static_rows` rows.
-            The spare ones are zeros, with the place -1.
+            The spare ones are zeros, with the local key -1.
 
     Attributes:
         handlers: the function that answers each layer's rows while this rank serves.
-            It gets the rows on `device`, and their places and weights on the CPU.
+            It gets the rows on `device`, and their local keys and weights on the CPU.
         variant: that of the rows which a handler is answering. A caller names one by adding
             variant * `VARIANT_STEP` to its layer's number.
         device: where the rows are while they travel.
-        route_device: where a route's tensors are.
+        receipt_device: where a receipt's tensors are.
         gpudirect_ranks: the ranks whose rows travel by RDMA from GPU to GPU.
     """
 
@@ -82,17 +82,17 @@ class Exchange(BaseExchange):
         grid: Grid,
         row_format: RowFormat,
         owners: Sequence[int],
-        places: Sequence[int],
+        local_keys: Sequence[int],
         max_tokens: int | None = None,
     ) -> None:
-        super().__init__(grid, row_format, owners, places)
+        super().__init__(grid, row_format, owners, local_keys)
         self.handlers: list[Handler] = []
         self._staged_bytes = self.latest_ticket = self.variant = 0
         self.max_tokens, self.static_rows = max_tokens, max_tokens and max_tokens * grid.world_size
         self.dtype: torch.dtype = getattr(torch, row_format.dtype)
         self.handle = next(_handles)
         by_handle[self.handle] = self
-        self.route_device = _CPU
+        self.receipt_device = _CPU
         self.gpudirect_ranks: tuple[int, ...] = ()
         # Tensors made from this one ignore torch's default device and dtype.
         self._labels_like = torch.empty(0, dtype=torch.int64, device=_CPU)
@@ -120,7 +120,7 @@ class Exchange(BaseExchange):
                 raise SetupError(str(error)) from None
             raise
 
-    def dispatch(self, x: Tensor, keys: Tensor, weights: Tensor, *, layer: int = -1) -> tuple[Rows, Route]:
+    def dispatch(self, x: Tensor, keys: Tensor, weights: Tensor, *, layer: int = -1) -> tuple[Rows, Receipt]:
         """Send x [T, width] by its keys [T, K], in step. Returns what arrived, by rank and then by token.
 
         Args:
@@ -129,51 +129,51 @@ class Exchange(BaseExchange):
         with self._in_step():
             source = self._source(x, keys, weights, self._dtype_for(x))
             self._check_dispatch(len(x))
-            route = self._exchange.dispatch(source.addresses(), NATIVE[x.dtype], layer)
-            received = self._receive(route, source, self.static_rows)
+            shipment = self._exchange.dispatch(source.addresses(), NATIVE[x.dtype], layer)
+            received = self._receive(shipment, source, self.static_rows)
             origins = source.keys.new_full((len(received.rows),), -1)
-            route.write_origins(origins.data_ptr())
-            self.latest_ticket = route.ticket
+            shipment.write_origins(origins.data_ptr())
+            self.latest_ticket = shipment.ticket
             if not (x.is_cpu and received.rows.is_cpu):
                 received = Rows(*(part.to(x.device) for part in received))
-            return received, Route(source.keys.clone(), origins, route.ticket)
+            return received, Receipt(source.keys.clone(), origins, shipment.ticket)
 
-    def combine(self, sums: Tensor, route: Route) -> Tensor:
+    def combine(self, sums: Tensor, receipt: Receipt) -> Tensor:
         """Send each received row's `sums` back, in step, and add them at the token's owner. Returns [T, width]."""
         with self._in_step():
-            staged = self._rows("The experts' result", sums, len(route.origins), self._dtype_for(sums))
-            out = staged.new_empty(len(route.keys), self.row_format.width)
-            self._exchange.combine(self._restore(route, sums.dtype), staged.data_ptr(), out.data_ptr())
+            staged = self._rows("The experts' result", sums, len(receipt.origins), self._dtype_for(sums))
+            out = staged.new_empty(len(receipt.keys), self.row_format.width)
+            self._exchange.combine(self._restore(receipt, sums.dtype), staged.data_ptr(), out.data_ptr())
             return out if sums.is_cpu and out.is_cpu else out.to(sums.device)
 
-    def combine_backward(self, d_out: Tensor, route: Route) -> Tensor:
+    def combine_backward(self, d_out: Tensor, receipt: Receipt) -> Tensor:
         """The gradient of combine's sums: each received row gets its token's row of d_out. Spare rows get zeros."""
         with self._in_step():
-            staged = self._rows("The gradient", d_out, len(route.keys), self._dtype_for(d_out))
-            d_sums = staged.new_empty(len(route.origins), self.row_format.width)
-            restored = self._restore(route, d_out.dtype)
+            staged = self._rows("The gradient", d_out, len(receipt.keys), self._dtype_for(d_out))
+            d_sums = staged.new_empty(len(receipt.origins), self.row_format.width)
+            restored = self._restore(receipt, d_out.dtype)
             d_sums[restored.rows :] = 0
             self._exchange.combine_backward(restored, staged.data_ptr(), d_sums.data_ptr())
             return d_sums.to(d_out.device)
 
-    def dispatch_backward(self, d_rows: Tensor | None, d_weights: Tensor | None, route: Route) -> list[Tensor]:
+    def dispatch_backward(self, d_rows: Tensor | None, d_weights: Tensor | None, receipt: Receipt) -> list[Tensor]:
         """The gradients of dispatch's x and weights, for those of the received rows and weights that are given."""
         with self._in_step():
-            count, dtype = len(route.origins), self._dtype_for(d_rows)
-            received, out = self._no_rows, self._no_rows._replace(keys=route.keys)
+            count, dtype = len(receipt.origins), self._dtype_for(d_rows)
+            received, out = self._no_rows, self._no_rows._replace(keys=receipt.keys)
             if d_rows is not None:
                 received = received._replace(rows=self._rows("The gradient", d_rows, count, dtype))
-                out = out._replace(rows=received.rows.new_empty(len(route.keys), self.row_format.width))
+                out = out._replace(rows=received.rows.new_empty(len(receipt.keys), self.row_format.width))
             if d_weights is not None:
                 check_tensor("The weights' gradient", d_weights, (count, self.row_format.keys_per_row))
                 received = received._replace(weights=_plain(d_weights, torch.float32))
-                out = out._replace(weights=received.weights.new_empty(route.keys.shape))
+                out = out._replace(weights=received.weights.new_empty(receipt.keys.shape))
             self._exchange.dispatch_backward(
-                self._restore(route, dtype),
+                self._restore(receipt, dtype),
                 d_rows is not None,
                 d_weights is not None,
                 received.addresses(),
-                (*out.addresses()[:3], len(route.keys)),
+                (*out.addresses()[:3], len(receipt.keys)),
             )
             pairs = (out.rows, d_rows), (out.weights, d_weights)
             return [result.to(given.device) for result, given in pairs if given is not None]
@@ -194,8 +194,8 @@ class Exchange(BaseExchange):
             if len(parts) != len(self.members):
                 raise ValueError("Pass one part for each rank.")
             by_rank = dict(zip(self.members, parts, strict=True))
-            with self._as_bytes(by_rank) as places:
-                self._exchange.share(places)
+            with self._as_bytes(by_rank) as extents:
+                self._exchange.share(extents)
 
     def swap(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], longest: int) -> None:
         """Fill `receives[rank]` with what that rank sends to this one, in step.
@@ -227,41 +227,41 @@ class Exchange(BaseExchange):
             done = 0
             while done < out.shape[0]:
                 self._follow_losses()
-                route = self._exchange.request(source.addresses(), done, layer)
-                self._finish_round(route, source, out)
-                if route.answered:
-                    done = route.end
-                elif route.refusals:
-                    self._refused.update(route.refusals)
+                shipment = self._exchange.request(source.addresses(), done, layer)
+                self._finish_round(shipment, source, out)
+                if shipment.answered:
+                    done = shipment.end
+                elif shipment.refusals:
+                    self._refused.update(shipment.refusals)
                     self._reroute()
             return out if x.is_cpu and out.is_cpu else out.to(x.device)
 
-    def _answer(self, route: _native.Route) -> None:
-        self._finish_round(route, self._no_rows, self._no_rows.rows)
+    def _answer(self, shipment: _native.Shipment) -> None:
+        self._finish_round(shipment, self._no_rows, self._no_rows.rows)
 
-    def _finish_round(self, route: _native.Route, source: Rows, out: Tensor) -> None:
-        with self._or_leave(), torch.no_grad():
-            received = self._receive(route, source)
+    def _finish_round(self, shipment: _native.Shipment, source: Rows, out: Tensor) -> None:
+        with self.or_leave(), torch.no_grad():
+            received = self._receive(shipment, source)
             self._answering = True
             try:
                 if (key := self.directory.refusal(received.keys)) is None:
-                    sums = self._handle(route, received)
+                    sums = self._handle(shipment, received)
                 else:
-                    route.refuses, sums = key, received.rows
+                    shipment.refuses, sums = key, received.rows
             finally:
                 self._answering = False
-            self._exchange.combine(route, sums.data_ptr(), out.data_ptr())
+            self._exchange.combine(shipment, sums.data_ptr(), out.data_ptr())
 
-    def _handle(self, route: _native.Route, received: Rows) -> Tensor:
+    def _handle(self, shipment: _native.Shipment, received: Rows) -> Tensor:
         parts = []
-        for number, begin, end in route.groups:
+        for number, begin, end in shipment.groups:
             self.variant, layer = divmod(number, self.VARIANT_STEP)
             if not 0 <= layer < len(self.handlers):
                 raise FabricError(
                     f"A peer sent rows for layer {layer}, but rank {self.grid.rank} has made only "
                     f"{len(self.handlers)}. Make all layers on every rank before the first call."
                 )
-            rows = received if end - begin == route.rows else (part[begin:end] for part in received)
+            rows = received if end - begin == shipment.rows else (part[begin:end] for part in received)
             sums = rounded(self.handlers[layer](*rows), self.dtype)
             parts.append(self._rows("The experts' result", sums, end - begin, self.dtype))
         return parts[0] if len(parts) == 1 else torch.cat([self._no_rows.rows, *parts])
@@ -298,23 +298,25 @@ class Exchange(BaseExchange):
             )
         return self._to_host(rows, dtype) if self._like.is_cpu else rows.detach().to(self.device).contiguous()
 
-    def _restore(self, route: Route, dtype: torch.dtype) -> _native.Route:
-        keys, origins, ticket = route
-        check_tensor("The route's keys", keys, ("T", self.row_format.keys_per_row), torch.int64, _CPU)
-        check_tensor("The route's origins", origins, ("R",), torch.int64, _CPU)
+    def _restore(self, receipt: Receipt, dtype: torch.dtype) -> _native.Shipment:
+        keys, origins, ticket = receipt
+        check_tensor("The receipt's keys", keys, ("T", self.row_format.keys_per_row), torch.int64, _CPU)
+        check_tensor("The receipt's origins", origins, ("R",), torch.int64, _CPU)
         keys, origins = keys.contiguous(), origins.contiguous()
         return self._exchange.restore(
             keys.data_ptr(), len(keys), origins.data_ptr(), len(origins), ticket, NATIVE[dtype]
         )
 
-    def _receive(self, route: _native.Route, source: Rows, pad_to: int | None = None) -> Rows:
-        if pad_to is not None and pad_to < route.rows:
-            raise FabricError(f"{route.rows} rows arrived, but at most {pad_to} fit. Use one max_tokens on all ranks.")
-        target = self._new_rows(route.rows if pad_to is None else pad_to, source.rows.dtype)
-        self._exchange.receive(route, source.addresses(), target.addresses())
+    def _receive(self, shipment: _native.Shipment, source: Rows, pad_to: int | None = None) -> Rows:
+        if pad_to is not None and pad_to < shipment.rows:
+            raise FabricError(
+                f"{shipment.rows} rows arrived, but at most {pad_to} fit. Use one max_tokens on all ranks."
+            )
+        target = self._new_rows(shipment.rows if pad_to is None else pad_to, source.rows.dtype)
+        self._exchange.receive(shipment, source.addresses(), target.addresses())
         if pad_to is not None:
             for part, spare in zip(target, (0, -1, 0), strict=True):
-                part[route.rows :] = spare
+                part[shipment.rows :] = spare
         return target
 
     def _new_rows(self, count: int, dtype: torch.dtype) -> Rows:

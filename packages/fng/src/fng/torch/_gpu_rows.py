@@ -30,12 +30,12 @@ class GpuExchange(Exchange):
         grid: Grid,
         row_format: RowFormat,
         owners: Sequence[int],
-        places: Sequence[int],
+        local_keys: Sequence[int],
         max_tokens: int | None = None,
         *,
         device: torch.device,
     ) -> None:
-        super().__init__(grid, row_format, owners, places, max_tokens)
+        super().__init__(grid, row_format, owners, local_keys, max_tokens)
         self._heaps: list[AddressRange | None] = []
         with self._connecting():
             index, ranks = gpu.index_of(device), range(grid.world_size)

@@ -11,7 +11,7 @@ from fng._exchange import Counters, RowFormat
 from fng._grid import Grid
 from fng.cuda import synchronize
 from fng.torch import gpu
-from fng.torch._exchange import NATIVE, Exchange, Route, Rows
+from fng.torch._exchange import NATIVE, Exchange, Receipt, Rows
 from fng.torch._rounds import Rounds
 from fng.torch._tensors import check_routing, check_tensor
 
@@ -24,7 +24,7 @@ class StaticGpuExchange(Exchange):
     The hosts still make each exchange, with no rows, before they queue it. That finds a rank that is out of step, has
     raised or is lost. What fails later gives NaN, and raises in the next call.
 
-    Token t of rank s arrives as row s * max_tokens + t, and a route's tensors are on the GPU.
+    Token t of rank s arrives as row s * max_tokens + t, and a receipt's tensors are on the GPU.
     """
 
     _rounds: Rounds | None = None
@@ -34,20 +34,20 @@ class StaticGpuExchange(Exchange):
         grid: Grid,
         row_format: RowFormat,
         owners: Sequence[int],
-        places: Sequence[int],
+        local_keys: Sequence[int],
         max_tokens: int,
         *,
         device: torch.device,
     ) -> None:
-        super().__init__(grid, row_format, owners, places, max_tokens)
-        self.device = self.route_device = device
+        super().__init__(grid, row_format, owners, local_keys, max_tokens)
+        self.device = self.receipt_device = device
         self._count = max_tokens * grid.world_size
-        self._tables = self.members, self.owners, self.places
+        self._tables = self.members, self.owners, self.local_keys
         with self._connecting():
             self._rounds = Rounds(self, device, max_tokens)
             self._rounds.set_tables(*self._tables)
 
-    def dispatch(self, x: Tensor, keys: Tensor, weights: Tensor, *, layer: int = -1) -> tuple[Rows, Route]:
+    def dispatch(self, x: Tensor, keys: Tensor, weights: Tensor, *, layer: int = -1) -> tuple[Rows, Receipt]:
         with self._in_step():
             rows, top_k = self._on_gpu("x", x, "T"), self.row_format.keys_per_row
             check_routing(keys, weights, (len(x), top_k), x.device)
@@ -58,33 +58,33 @@ class StaticGpuExchange(Exchange):
             origins = keys.new_empty(self._count)
             rounds = self._ready()
             self.latest_ticket = self._exchange.dispatch(_NO_ROWS, NATIVE[x.dtype], layer).ticket
-            with self._or_leave():
+            with self.or_leave():
                 rounds.run("send_tokens", self._count, x.dtype, rows, keys, weights, len(x))
                 rounds.meet()
                 rounds.run("take_tokens", self._count, x.dtype, *received, origins)
-            return Rows(*(part.to(x.device) for part in received)), Route(keys, origins, self.latest_ticket)
+            return Rows(*(part.to(x.device) for part in received)), Receipt(keys, origins, self.latest_ticket)
 
-    def combine(self, sums: Tensor, route: Route) -> Tensor:
+    def combine(self, sums: Tensor, receipt: Receipt) -> Tensor:
         with self._in_step():
             rows = self._on_gpu("The experts' result", sums, self._count)
-            out = rows.new_empty(len(route.keys), rows.shape[1])
-            self._exchange.combine(self._without_rows(route, rows.dtype), 0, 0)
-            self._send_back(rows.dtype, rows, None, route, out, None)
+            out = rows.new_empty(len(receipt.keys), rows.shape[1])
+            self._exchange.combine(self._without_rows(receipt, rows.dtype), 0, 0)
+            self._send_back(rows.dtype, rows, None, receipt, out, None)
             return out.to(sums.device)
 
-    def combine_backward(self, d_out: Tensor, route: Route) -> Tensor:
+    def combine_backward(self, d_out: Tensor, receipt: Receipt) -> Tensor:
         with self._in_step():
-            rows = self._on_gpu("The gradient", d_out, len(route.keys))
+            rows = self._on_gpu("The gradient", d_out, len(receipt.keys))
             d_sums = rows.new_empty(self._count, rows.shape[1])
-            self._exchange.combine_backward(self._without_rows(route, rows.dtype), 0, 0)
+            self._exchange.combine_backward(self._without_rows(receipt, rows.dtype), 0, 0)
             assert self._rounds is not None
-            with self._or_leave():
-                self._rounds.run("send_tokens", self._count, rows.dtype, rows, route.keys, None, len(rows))
+            with self.or_leave():
+                self._rounds.run("send_tokens", self._count, rows.dtype, rows, receipt.keys, None, len(rows))
                 self._rounds.meet()
                 self._rounds.run("take_tokens", self._count, rows.dtype, d_sums, None, None, None)
             return d_sums.to(d_out.device)
 
-    def dispatch_backward(self, d_rows: Tensor | None, d_weights: Tensor | None, route: Route) -> list[Tensor]:
+    def dispatch_backward(self, d_rows: Tensor | None, d_weights: Tensor | None, receipt: Receipt) -> list[Tensor]:
         with self._in_step():
             rows, weights, dtype = d_rows, d_weights, self._dtype_for(d_rows)
             if rows is not None:
@@ -93,16 +93,16 @@ class StaticGpuExchange(Exchange):
                 check_tensor("The weights' gradient", weights, (self._count, self.row_format.keys_per_row))
                 weights = weights.to(self.device, torch.float32).contiguous()
             outs = [
-                None if each is None else each.new_empty(len(route.keys), each.shape[1]) for each in (rows, weights)
+                None if each is None else each.new_empty(len(receipt.keys), each.shape[1]) for each in (rows, weights)
             ]
-            empty = self._without_rows(route, dtype)
+            empty = self._without_rows(receipt, dtype)
             self._exchange.dispatch_backward(empty, rows is not None, weights is not None, _NO_ROWS, _NO_ROWS)
-            self._send_back(dtype, rows, weights, route, *outs)
+            self._send_back(dtype, rows, weights, receipt, *outs)
             pairs = zip(outs, (d_rows, d_weights), strict=True)
             return [out.to(given.device) for out, given in pairs if out is not None and given is not None]
 
-    def relocate(self, owners: Sequence[int], places: Sequence[int]) -> None:
-        super().relocate(owners, places)
+    def relocate(self, owners: Sequence[int], local_keys: Sequence[int]) -> None:
+        super().relocate(owners, local_keys)
         self._ready()  # now, since the next call may be captured
 
     def counters(self) -> Counters:
@@ -121,7 +121,7 @@ class StaticGpuExchange(Exchange):
     def _ready(self) -> Rounds:
         assert self._rounds is not None
         self._rounds.check()
-        if (tables := (self.members, self.owners, self.places)) != self._tables:
+        if (tables := (self.members, self.owners, self.local_keys)) != self._tables:
             if gpu.is_capturing(self.device):
                 raise RuntimeError("Cannot capture the first call after a loss. Make one outside the graph first.")
             self._rounds.set_tables(*tables)
@@ -129,24 +129,24 @@ class StaticGpuExchange(Exchange):
         self._rounds.follow_stream()
         return self._rounds
 
-    def _without_rows(self, route: Route, dtype: torch.dtype) -> _native.Route:
-        """The route for the hosts' own exchange."""
-        keys, origins, ticket = route
-        check_tensor("The route's keys", keys, ("T", self.row_format.keys_per_row), torch.int64, self.device)
-        check_tensor("The route's origins", origins, (self._count,), torch.int64, self.device)
+    def _without_rows(self, receipt: Receipt, dtype: torch.dtype) -> _native.Shipment:
+        """The shipment for the hosts' own exchange."""
+        keys, origins, ticket = receipt
+        check_tensor("The receipt's keys", keys, ("T", self.row_format.keys_per_row), torch.int64, self.device)
+        check_tensor("The receipt's origins", origins, (self._count,), torch.int64, self.device)
         if len(keys) * self.grid.world_size > self._count or not (keys.is_contiguous() and origins.is_contiguous()):
-            raise ValueError("This route is not one that dispatch returned. Pass its keys and origins unchanged.")
+            raise ValueError("This receipt is not one that dispatch returned. Pass its keys and origins unchanged.")
         self._ready()
         return self._exchange.restore(0, 0, 0, 0, ticket, NATIVE[dtype])
 
     def _send_back(
-        self, dtype: torch.dtype, rows: Tensor | None, weights: Tensor | None, route: Route, *outs: Tensor | None
+        self, dtype: torch.dtype, rows: Tensor | None, weights: Tensor | None, receipt: Receipt, *outs: Tensor | None
     ) -> None:
         assert self._rounds is not None
-        with self._or_leave():
-            self._rounds.run("send_sums", self._count, dtype, rows, weights, route.origins)
+        with self.or_leave():
+            self._rounds.run("send_sums", self._count, dtype, rows, weights, receipt.origins)
             self._rounds.meet()
-            self._rounds.run("take_sums", len(route.keys), dtype, *outs, route.keys)
+            self._rounds.run("take_sums", len(receipt.keys), dtype, *outs, receipt.keys)
 
     def _await_device(self) -> None:
         if self._rounds is not None and not gpu.is_capturing(self.device):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fng._errors import FabricError
-from fng.torch._exchange import Exchange, Route, Rows, by_handle, rounded
+from fng.torch._exchange import Exchange, Receipt, Rows, by_handle, rounded
 from fng.torch._tensors import check_tensor
 
 # So that torch.compile captures no CUDA graph of them by itself.
@@ -14,7 +14,7 @@ from fng.torch._tensors import check_tensor
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-def dispatch(exchange: Exchange, x: Tensor, keys: Tensor, weights: Tensor, layer: int = -1) -> tuple[Rows, Route]:
+def dispatch(exchange: Exchange, x: Tensor, keys: Tensor, weights: Tensor, layer: int = -1) -> tuple[Rows, Receipt]:
     """`Exchange.dispatch` for autograd, autocast and torch.compile. Under autocast, rows travel in its dtype."""
     if torch.compiler.is_compiling():
         return _dispatch_by_op(exchange, _for_travel(x, exchange), keys, weights, layer)
@@ -25,15 +25,15 @@ def dispatch(exchange: Exchange, x: Tensor, keys: Tensor, weights: Tensor, layer
         return exchange.dispatch(x, keys, weights, layer=layer)
 
 
-def combine(exchange: Exchange, sums: Tensor, received: Rows, route: Route) -> Tensor:
+def combine(exchange: Exchange, sums: Tensor, received: Rows, receipt: Receipt) -> Tensor:
     """`Exchange.combine` for them too. The sums travel in the dtype of the `received` rows."""
     if torch.compiler.is_compiling():
-        return _combine_by_op(exchange, _like_rows(sums, received.rows), received, route)
+        return _combine_by_op(exchange, _like_rows(sums, received.rows), received, receipt)
     with exchange.call(serving=False):
         sums = _like_rows(sums, received.rows)
         if _needs_gradient(sums, received.rows, received.weights):
-            return _combine_by_op(exchange, sums, received, route)
-        return exchange.combine(sums, route)
+            return _combine_by_op(exchange, sums, received, receipt)
+        return exchange.combine(sums, receipt)
 
 
 def _for_travel(x: Tensor, exchange: Exchange) -> Tensor:
@@ -64,14 +64,16 @@ def _needs_gradient(*tensors: Tensor) -> bool:
     )
 
 
-def _dispatch_by_op(exchange: Exchange, x: Tensor, keys: Tensor, weights: Tensor, layer: int) -> tuple[Rows, Route]:
-    rows, places, arrived, copied, origins = _dispatch(x, keys, weights, exchange.handle, layer, exchange.static_rows)
+def _dispatch_by_op(exchange: Exchange, x: Tensor, keys: Tensor, weights: Tensor, layer: int) -> tuple[Rows, Receipt]:
+    rows, local_keys, arrived, copied, origins = _dispatch(
+        x, keys, weights, exchange.handle, layer, exchange.static_rows
+    )
     ticket = 0 if torch.compiler.is_compiling() else exchange.latest_ticket
-    return Rows(rows, places, arrived), Route(copied, origins, ticket)
+    return Rows(rows, local_keys, arrived), Receipt(copied, origins, ticket)
 
 
-def _combine_by_op(exchange: Exchange, sums: Tensor, received: Rows, route: Route) -> Tensor:
-    out: Tensor = _combine(sums, received.rows, received.weights, *route, exchange.handle)
+def _combine_by_op(exchange: Exchange, sums: Tensor, received: Rows, receipt: Receipt) -> Tensor:
+    out: Tensor = _combine(sums, received.rows, received.weights, *receipt, exchange.handle)
     return out
 
 
@@ -85,8 +87,8 @@ def _exchange(handle: int) -> Exchange:
 def _dispatch(
     x: Tensor, keys: Tensor, weights: Tensor, handle: int, layer: int, static_rows: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    received, route = _exchange(handle).dispatch(x, keys, weights, layer=layer)
-    return *received, route.keys, route.origins
+    received, receipt = _exchange(handle).dispatch(x, keys, weights, layer=layer)
+    return *received, receipt.keys, receipt.origins
 
 
 @torch.library.custom_op("fng::combine", mutates_args=(), tags=_TAGS)
@@ -94,19 +96,19 @@ def _combine(
     sums: Tensor, rows: Tensor, weights: Tensor, keys: Tensor, origins: Tensor, ticket: int, handle: int
 ) -> Tensor:
     """`rows` and `weights` only tie it to its dispatch, whose backward peers need even if `sums` ignores them."""
-    return _exchange(handle).combine(sums, Route(keys, origins, ticket))
+    return _exchange(handle).combine(sums, Receipt(keys, origins, ticket))
 
 
 @torch.library.custom_op("fng::dispatch_backward", mutates_args=(), tags=_TAGS)
 def _dispatch_backward(
     d_rows: Tensor | None, d_weights: Tensor | None, keys: Tensor, origins: Tensor, ticket: int, handle: int
 ) -> list[Tensor]:
-    return _exchange(handle).dispatch_backward(d_rows, d_weights, Route(keys.contiguous(), origins, ticket))
+    return _exchange(handle).dispatch_backward(d_rows, d_weights, Receipt(keys.contiguous(), origins, ticket))
 
 
 @torch.library.custom_op("fng::combine_backward", mutates_args=(), tags=_TAGS)
 def _combine_backward(d_out: Tensor, keys: Tensor, origins: Tensor, ticket: int, handle: int) -> Tensor:
-    return _exchange(handle).combine_backward(d_out, Route(keys, origins, ticket))
+    return _exchange(handle).combine_backward(d_out, Receipt(keys, origins, ticket))
 
 
 @_dispatch.register_fake
@@ -116,8 +118,8 @@ def _(x: Tensor, keys: Tensor, weights: Tensor, handle: int, layer: int, static_
         x.new_empty(count, x.shape[1]),
         x.new_empty(count, keys.shape[1], dtype=torch.int64),
         x.new_empty(count, keys.shape[1], dtype=torch.float32),
-        x.new_empty(keys.shape, dtype=torch.int64, device=_exchange(handle).route_device),
-        x.new_empty(count, dtype=torch.int64, device=_exchange(handle).route_device),
+        x.new_empty(keys.shape, dtype=torch.int64, device=_exchange(handle).receipt_device),
+        x.new_empty(count, dtype=torch.int64, device=_exchange(handle).receipt_device),
     )
 
 

@@ -56,10 +56,10 @@ class Rounds:
             arguments = weakref.ref(self._grid), self._status
             threading.Thread(target=_pass_on_losses, args=arguments, name="fng-gpu", daemon=True).start()
 
-    def set_tables(self, members: Collection[int], owners: Sequence[int], places: Sequence[int]) -> None:
+    def set_tables(self, members: Collection[int], owners: Sequence[int], local_keys: Sequence[int]) -> None:
         synchronize(gpu.index_of(self._device))
         heaps = [heap.address if heap and rank in members else 0 for rank, heap in enumerate(self._heaps)]
-        self._tables.copy_(torch.tensor([*heaps, *owners, *places], device="cpu"))
+        self._tables.copy_(torch.tensor([*heaps, *owners, *local_keys], device="cpu"))
         if len(members) < self._members:
             # The survivors may have queued different numbers of rounds, so they start again above all of those.
             self._members, losses = len(members), self._grid.world_size - len(members)

@@ -1,4 +1,4 @@
-"""The layer on a GPU: our kernels route, gather and combine, and XLA multiplies and activates."""
+"""The layer on a GPU: our kernels route, gather and sum, and XLA multiplies and activates."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def cuda_moe(activation: Activation | None, x: Array, ids: Array, weights: Array
         sources.ROUTE, experts + 1, threads, wide, ids.size, *results, writes=(2, 3, 4, 5)
     )
     rows = run_experts(_gather(x, pairs, places), jnp.diff(offsets), gate_up, down, activation, x.dtype)
-    return spoil_bad_ids(_combine(rows, weights, pairs, places), ids, experts)
+    return spoil_bad_ids(_sum_places(rows, weights, pairs, places), ids, experts)
 
 
 def _on_rows(
@@ -42,20 +42,20 @@ def _gather(x: Array, pairs: Array, places: Array) -> Array:
 
 
 def _gather_backward(route: tuple[Array, Array], d_rows: Array) -> tuple[Array | None, ...]:
-    return _combine(d_rows, jnp.ones(route[1].shape, jnp.float32), *route), None, None
+    return _sum_places(d_rows, jnp.ones(route[1].shape, jnp.float32), *route), None, None
 
 
 @jax.custom_vjp
-def _combine(rows: Array, weights: Array, pairs: Array, places: Array) -> Array:
-    return _on_rows(sources.COMBINE_ORDERED, rows, len(places), places, weights, places.shape[1])[0]
+def _sum_places(rows: Array, weights: Array, pairs: Array, places: Array) -> Array:
+    return _on_rows(sources.SUM_PLACES_ORDERED, rows, len(places), places, weights, places.shape[1])[0]
 
 
-def _combine_backward(saved: Any, d_y: Array) -> tuple[Array | None, ...]:
+def _sum_places_backward(saved: Any, d_y: Array) -> tuple[Array | None, ...]:
     rows, weights, pairs, places = saved
     arguments = rows, jnp.zeros_like(weights), pairs, weights, places.shape[1]
     # One warp to a block makes it deterministic.
-    return *_on_rows(sources.COMBINE_BACKWARD, d_y, len(rows), *arguments, writes=(0, 3), warp=True), None, None
+    return *_on_rows(sources.SUM_PLACES_BACKWARD, d_y, len(rows), *arguments, writes=(0, 3), warp=True), None, None
 
 
 _gather.defvjp(lambda x, *route: (_gather(x, *route), route), _gather_backward)
-_combine.defvjp(lambda *arguments: (_combine(*arguments), arguments), _combine_backward)
+_sum_places.defvjp(lambda *arguments: (_sum_places(*arguments), arguments), _sum_places_backward)

@@ -9,7 +9,7 @@ __device__ float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 }  // namespace
 
-// out [P, H] from x [T, H]. Its backward is a combine with weights of 1.
+// out [P, H] from x [T, H]. Its backward is a sum with weights of 1.
 extern "C" __global__ void gather(Pack* __restrict__ out, const Pack* __restrict__ x, const int* pairs, int64 top_k,
                                   int64 packs) {
   const int64 place = blockIdx.x;

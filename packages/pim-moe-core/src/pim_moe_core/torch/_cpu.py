@@ -69,19 +69,19 @@ def product(
     return out
 
 
-def combine(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
+def sum_places(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
     y = rows.new_empty(route.tokens, rows.shape[1])
-    _native.combine(_engine(rows), _route(route), _at(rows), rows.shape[1], _at(weights), _at(y))
+    _native.sum_places(_engine(rows), _route(route), _at(rows), rows.shape[1], _at(weights), _at(y))
     return y
 
 
-def combine_backward(
+def sum_places_backward(
     d_y: Tensor, rows: Tensor, route: Route, weights: Tensor, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     d_rows = rows.new_empty(rows.shape) if needs[0] else None
     d_weights = weights.new_empty(weights.shape) if needs[1] else None
     inputs = _at(d_y), _at(rows), rows.shape[1], _at(weights)
-    _native.combine_backward(_engine(rows), _route(route), *inputs, _at(d_rows), _at(d_weights))
+    _native.sum_places_backward(_engine(rows), _route(route), *inputs, _at(d_rows), _at(d_weights))
     return d_rows, d_weights
 
 

@@ -33,7 +33,7 @@ def moe(
         rows = _affine(rows, routed, gate_up, gate_up_bias)
         rows = kernels.swiglu(rows, routed)
         rows = _affine(rows, routed, down, down_bias)
-        return kernels.combine(rows, routed, weights)
+        return kernels.sum_places(rows, routed, weights)
 
 
 def moe_keeping_gates(
@@ -61,17 +61,17 @@ def product(
     out = _affine(kernels.gather(rows, route) if from_tokens else rows, route, stacks, bias)
     if not to_tokens:
         return _clear_unused(out, route)
-    return kernels.gather_backward(out, route) if weights is None else kernels.combine(out, route, weights)
+    return kernels.gather_backward(out, route) if weights is None else kernels.sum_places(out, route, weights)
 
 
-def combine(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
-    return kernels.combine(rows, route, weights)
+def sum_places(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
+    return kernels.sum_places(rows, route, weights)
 
 
-def combine_backward(
+def sum_places_backward(
     d_y: Tensor, rows: Tensor, route: Route, weights: Tensor, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    d_rows, d_weights = kernels.combine_backward(d_y, rows, route, weights)
+    d_rows, d_weights = kernels.sum_places_backward(d_y, rows, route, weights)
     return _clear_unused(d_rows, route) if needs[0] else None, d_weights if needs[1] else None
 
 
@@ -90,9 +90,9 @@ def down_backward(
     if needs[0] or needs[1]:
         incoming = kernels.gather(d_y, route)
         unweighted = matmuls.grouped_matmul(incoming, route.offsets, [stack.mT for stack in stacks])
-        # What is left is the backward of a combine in which each place is a token with one slot.
+        # What is left is the backward of a sum in which each place is a token with one slot.
         alone = _places_alone(route)
-        d_hidden, dots = kernels.combine_backward(unweighted, hidden, alone, _by_place(weights, route))
+        d_hidden, dots = kernels.sum_places_backward(unweighted, hidden, alone, _by_place(weights, route))
         if needs[0]:
             d_rows = _clear_unused(kernels.swiglu_backward(d_hidden, rows, route) if gated else d_hidden, route)
         if needs[1]:

@@ -11,7 +11,7 @@ from fng.torch import dtype_name, gpu
 from pim_moe_core import _cuda_sources as sources
 from pim_moe_core.torch._route import Route
 
-# Below this many places launches set the time, and the ordered combine is one where the atomic is three.
+# Below this many places launches set the time, and the ordered sum is one where the atomic is three.
 ATOMIC_FROM = 4096
 
 
@@ -37,7 +37,7 @@ def gather(x: Tensor, route: Route) -> Tensor:
 
 
 def gather_backward(d_out: Tensor, route: Route) -> Tensor:
-    return combine(d_out, route, torch.ones_like(route.pairs, dtype=torch.float32))
+    return sum_places(d_out, route, torch.ones_like(route.pairs, dtype=torch.float32))
 
 
 def swiglu(rows: Tensor, route: Route) -> Tensor:
@@ -54,25 +54,27 @@ def swiglu_backward(d_out: Tensor, rows: Tensor, route: Route) -> Tensor:
     return d_rows
 
 
-def combine(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
+def sum_places(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
     """[T, H]: the sum of each token's rows [P, H], by weights [T, K]."""
     count, width = rows.shape
     if count < ATOMIC_FROM or torch.are_deterministic_algorithms_enabled():
         y = rows.new_empty(route.tokens, width)
-        _launch(sources.COMBINE_ORDERED, y.shape, (y, rows), route.places.data_ptr(), weights.data_ptr(), route.top_k)
+        _launch(
+            sources.SUM_PLACES_ORDERED, y.shape, (y, rows), route.places.data_ptr(), weights.data_ptr(), route.top_k
+        )
         return y
     sums = weights.new_zeros(route.tokens, width)
     arguments = sums.data_ptr(), route.pairs.data_ptr(), weights.data_ptr(), route.top_k
-    _launch(sources.COMBINE_ATOMIC, rows.shape, (rows,), *arguments)
+    _launch(sources.SUM_PLACES_ATOMIC, rows.shape, (rows,), *arguments)
     return sums.to(rows.dtype)
 
 
-def combine_backward(d_y: Tensor, rows: Tensor, route: Route, weights: Tensor) -> tuple[Tensor, Tensor]:
+def sum_places_backward(d_y: Tensor, rows: Tensor, route: Route, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of rows and of weights. An unused slot's weight gets 0."""
     d_rows, d_weights = torch.empty_like(rows), torch.zeros_like(weights)
     arguments = d_weights.data_ptr(), route.pairs.data_ptr(), weights.data_ptr(), route.top_k
     threads = 32 if torch.are_deterministic_algorithms_enabled() else None
-    _launch(sources.COMBINE_BACKWARD, rows.shape, (d_rows, d_y, rows), *arguments, threads=threads)
+    _launch(sources.SUM_PLACES_BACKWARD, rows.shape, (d_rows, d_y, rows), *arguments, threads=threads)
     return d_rows, d_weights
 
 

@@ -72,15 +72,15 @@ def _product_backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
     return found.rows, *_NO_ROUTE, found.weights, found.stacks, found.bias, None, None
 
 
-def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_sum_places(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     rows, offsets, pairs, places, weights = inputs
     _save(ctx, offsets, pairs, places, rows, weights)
 
 
-def _combine_backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
+def _sum_places_backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
     route, (rows, weights) = _saved(ctx)
     for_rows, _, _, _, for_weights = ctx.needs_input_grad
-    d_rows, d_weights = _ops.combine_backward(d_y, rows, *route, weights, [for_rows, for_weights])
+    d_rows, d_weights = _ops.sum_places_backward(d_y, rows, *route, weights, [for_rows, for_weights])
     return d_rows if for_rows else None, *_NO_ROUTE, d_weights if for_weights else None
 
 
@@ -156,4 +156,4 @@ def _stack_gradients(
 
 _ops.moe.register_autograd(_moe_backward, setup_context=_save_moe)
 _ops.product.register_autograd(_product_backward, setup_context=_save_product)
-_ops.combine.register_autograd(_combine_backward, setup_context=_save_combine)
+_ops.sum_places.register_autograd(_sum_places_backward, setup_context=_save_sum_places)

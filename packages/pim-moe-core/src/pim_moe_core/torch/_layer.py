@@ -122,9 +122,9 @@ def combine(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
     rows, weights = rows.contiguous(), _weights(weights, route)
     y: Tensor
     if _is_recorded(rows, weights):
-        y = _ops.combine(rows, *route, weights)
+        y = _ops.sum_places(rows, *route, weights)
     else:
-        y = back_end(rows).combine(rows, route, weights)
+        y = back_end(rows).sum_places(rows, route, weights)
     return y
 
 

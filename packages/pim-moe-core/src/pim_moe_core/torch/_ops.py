@@ -101,28 +101,28 @@ def _(
     return rows.new_empty((places if to_tokens else pairs).shape[0], stacks[0].shape[1])
 
 
-@custom_op("pim_moe::combine", mutates_args=(), tags=_TAGS)
-def combine(rows: Tensor, offsets: Tensor, pairs: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    y: Tensor = back_end(rows).combine(rows.contiguous(), _route(offsets, pairs, places), weights.contiguous())
+@custom_op("pim_moe::sum_places", mutates_args=(), tags=_TAGS)
+def sum_places(rows: Tensor, offsets: Tensor, pairs: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    y: Tensor = back_end(rows).sum_places(rows.contiguous(), _route(offsets, pairs, places), weights.contiguous())
     return y
 
 
-@combine.register_fake
+@sum_places.register_fake
 def _(rows: Tensor, offsets: Tensor, pairs: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return rows.new_empty(places.shape[0], rows.shape[1])
 
 
-@custom_op("pim_moe::combine_backward", mutates_args=(), tags=_TAGS)
-def combine_backward(
+@custom_op("pim_moe::sum_places_backward", mutates_args=(), tags=_TAGS)
+def sum_places_backward(
     d_y: Tensor, rows: Tensor, offsets: Tensor, pairs: Tensor, places: Tensor, weights: Tensor, needs: list[bool]
 ) -> tuple[Tensor, Tensor]:
     """The gradients of rows and weights. One that `needs` leaves out is empty."""
     arguments = d_y.contiguous(), rows.contiguous(), _route(offsets, pairs, places), weights.contiguous(), needs
-    d_rows, d_weights = back_end(d_y).combine_backward(*arguments)
+    d_rows, d_weights = back_end(d_y).sum_places_backward(*arguments)
     return _or_empty(d_rows, rows), _or_empty(d_weights, weights)
 
 
-@combine_backward.register_fake
+@sum_places_backward.register_fake
 def _(
     d_y: Tensor, rows: Tensor, offsets: Tensor, pairs: Tensor, places: Tensor, weights: Tensor, needs: list[bool]
 ) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,11 @@
-#include "route.h"
+#include "shipment.h"
 
 #include <stdexcept>
 #include <string>
 
 namespace fng {
 
-void Route::group_by_layer() {
+void Shipment::group_by_layer() {
   for (const In& first : in) {
     const bool known = std::ranges::any_of(groups, [&](const Group& group) { return group.layer == first.layer; });
     if (known || first.total == 0) continue;
@@ -19,17 +19,17 @@ void Route::group_by_layer() {
   }
 }
 
-void Route::write_origins(int64_t* origins) const {
+void Shipment::write_origins(int64_t* origins) const {
   const int64_t ranks = in.size();
   for (int64_t source = 0; source < ranks; ++source)
     for (int64_t chunk = 0; chunk < std::ssize(in[source].ends); ++chunk)
       origins = std::fill_n(origins, in[source].in(chunk), chunk * ranks + source);
 }
 
-void Route::read_origins(std::span<const int64_t> origins, int rank, int64_t capacity) {
+void Shipment::read_origins(std::span<const int64_t> origins, int rank, int64_t capacity) {
   const int64_t ranks = in.size();
   const auto refuse = [] {
-    throw std::invalid_argument("This route is not one that dispatch returned. Pass its keys and origins unchanged.");
+    throw std::invalid_argument("This receipt is not one that dispatch returned. Pass its keys and origins unchanged.");
   };
   int64_t previous = 0;
   for (; rows < std::ssize(origins) && origins[rows] >= 0; ++rows) {
@@ -55,28 +55,28 @@ void check_keys(Source source, int64_t keys_per_row, int64_t num_keys) {
                                   ". Use ids from 0 to " + to_string(num_keys - 1) + ", or -1 for an unused slot.");
 }
 
-Route plan_route(Source source, int64_t first, const Layout& layout, std::span<const int> owners, int rank, int ranks,
-                 bool one_chunk) {
-  Route route;
-  route.dtype = layout.dtype;
-  route.out.resize(ranks);
-  route.in.resize(ranks);
-  route.cuts.push_back(first);
+Shipment plan_shipment(Source source, int64_t first, const Layout& layout, std::span<const int> owners, int rank,
+                       int ranks, bool one_chunk) {
+  Shipment shipment;
+  shipment.dtype = layout.dtype;
+  shipment.out.resize(ranks);
+  shipment.in.resize(ranks);
+  shipment.cuts.push_back(first);
   int64_t token = first;
   do {
     for (bool full = false; !full && token < source.count; ++token)
       for (const int64_t key : std::span(source.keys + token * layout.keys_per_row, layout.keys_per_row)) {
         if (key < 0) continue;
-        Route::Out& out = route.out[owners[key]];
+        Shipment::Out& out = shipment.out[owners[key]];
         if (out.tokens.empty() || out.tokens.back() != token) out.tokens.push_back(token);
         // A rank's own rows pass through no region.
         full |= owners[key] != rank && std::ssize(out.tokens) - out.before(out.ends.size()) == layout.capacity;
       }
-    route.cuts.push_back(token);
-    for (Route::Out& out : route.out) out.ends.push_back(out.tokens.size());
+    shipment.cuts.push_back(token);
+    for (Shipment::Out& out : shipment.out) out.ends.push_back(out.tokens.size());
   } while (!one_chunk && token < source.count);
-  route.chunks = route.cuts.size() - 1;
-  return route;
+  shipment.chunks = shipment.cuts.size() - 1;
+  return shipment;
 }
 
 }  // namespace fng

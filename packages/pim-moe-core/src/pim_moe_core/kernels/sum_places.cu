@@ -6,8 +6,8 @@ using namespace fng;
 
 // One block for each place adds its row of rows [P, H] to sums [T, H], which start as zeros.
 // It goes by elements, not packs, so that the atomics of a warp fall into one cache line.
-extern "C" __global__ void combine_atomic(const Element* __restrict__ rows, float* __restrict__ sums, const int* pairs,
-                                          const float* weights, int64 top_k, int64 packs) {
+extern "C" __global__ void sum_places_atomic(const Element* __restrict__ rows, float* __restrict__ sums,
+                                             const int* pairs, const float* weights, int64 top_k, int64 packs) {
   const int64 place = blockIdx.x, width = packs * kPack;
   const int pair = pairs[place];
   if (pair < 0) return;
@@ -19,8 +19,8 @@ extern "C" __global__ void combine_atomic(const Element* __restrict__ rows, floa
 }
 
 // The deterministic form: one block for each token of y [T, H] adds its rows in slot order.
-extern "C" __global__ void combine_ordered(Pack* __restrict__ y, const Pack* __restrict__ rows, const int* places,
-                                           const float* weights, int64 top_k, int64 packs) {
+extern "C" __global__ void sum_places_ordered(Pack* __restrict__ y, const Pack* __restrict__ rows, const int* places,
+                                              const float* weights, int64 top_k, int64 packs) {
   const int64 token = blockIdx.x;
   for (int64 i = threadIdx.x; i < packs; i += blockDim.x) {
     Sum sum;
@@ -34,9 +34,9 @@ extern "C" __global__ void combine_ordered(Pack* __restrict__ y, const Pack* __r
 
 // One block for each place writes its row of d_rows [P, H]. Each of its warps adds a share to
 // d_weights [T, K], which start as zeros. With one warp to a block, that is deterministic.
-extern "C" __global__ void combine_backward(Pack* __restrict__ d_rows, const Pack* __restrict__ d_y,
-                                            const Pack* __restrict__ rows, float* d_weights, const int* pairs,
-                                            const float* weights, int64 top_k, int64 packs) {
+extern "C" __global__ void sum_places_backward(Pack* __restrict__ d_rows, const Pack* __restrict__ d_y,
+                                               const Pack* __restrict__ rows, float* d_weights, const int* pairs,
+                                               const float* weights, int64 top_k, int64 packs) {
   const int64 place = blockIdx.x;
   const int pair = pairs[place];
   if (pair < 0) return;

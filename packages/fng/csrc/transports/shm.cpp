@@ -11,9 +11,9 @@
 #include <cerrno>
 #include <climits>
 
-#include "errors.h"
+#include "../errors.h"
+#include "../rows.h"
 #include "process.h"
-#include "rows.h"
 
 namespace fng {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <string_view>
 
+#include "../transports/network.h"
 #include "liveness.h"
-#include "network/network.h"
 
 namespace fng {
 

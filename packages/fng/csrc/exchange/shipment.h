@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "rows.h"
+#include "../rows.h"
 
 namespace fng {
 
@@ -43,7 +43,7 @@ struct Traffic {
 };
 
 // What a dispatch leaves for its combine.
-struct Route {
+struct Shipment {
   struct Out : Traffic {
     std::vector<int64_t> tokens;
 
@@ -75,7 +75,7 @@ struct Route {
 
   // Orders the received rows by layer and then by rank.
   void group_by_layer();
-  // For each received row, chunk * ranks + source. With the keys, that is all of an in-step route.
+  // For each received row, chunk * ranks + source. With the keys, that is all of an in-step shipment.
   void write_origins(int64_t* origins) const;
   // Spare rows at the end have the origin -1.
   void read_origins(std::span<const int64_t> origins, int rank, int64_t capacity);
@@ -86,7 +86,7 @@ void check_keys(Source source, int64_t keys_per_row, int64_t num_keys);
 
 // Sends each token from `first` on once to every rank that owns one of its keys.
 // With `one_chunk`, it stops at the token that fills a region.
-Route plan_route(Source source, int64_t first, const Layout& layout, std::span<const int> owners, int rank, int ranks,
-                 bool one_chunk);
+Shipment plan_shipment(Source source, int64_t first, const Layout& layout, std::span<const int> owners, int rank,
+                       int ranks, bool one_chunk);
 
 }  // namespace fng

@@ -37,7 +37,7 @@ struct Sum {
 
 }  // namespace
 
-void combine(Engine engine, const Route& route, const void* rows, int64_t width, const float* weights, void* y) {
+void sum_places(Engine engine, const Route& route, const void* rows, int64_t width, const float* weights, void* y) {
   for_each_piece(engine, route.tokens, width, [&](int64_t token, int64_t column, int columns) {
     Sum sum(engine.kernels, columns);
     for (int64_t pair = token * route.top_k; pair < (token + 1) * route.top_k; ++pair)
@@ -46,8 +46,8 @@ void combine(Engine engine, const Route& route, const void* rows, int64_t width,
   });
 }
 
-void combine_backward(Engine engine, const Route& route, const void* d_y, const void* rows, int64_t width,
-                      const float* weights, void* d_rows, float* d_weights) {
+void sum_places_backward(Engine engine, const Route& route, const void* d_y, const void* rows, int64_t width,
+                         const float* weights, void* d_rows, float* d_weights) {
   const Kernels& kernels = engine.kernels;
 #pragma omp parallel for num_threads(engine.threads) schedule(guided)
   for (int64_t pair = 0; pair < route.tokens * route.top_k; ++pair) {

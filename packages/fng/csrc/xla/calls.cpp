@@ -1,7 +1,7 @@
 // The FFI calls. fng/jax/_ranks.py makes them, and has checked their shapes and dtypes. Integers are int32.
 #include <atomic>
 
-#include "xla.h"
+#include "worker.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -53,45 +53,46 @@ std::vector<int64_t> look_up(const Array& ids, const Array& table) {
   return keys;
 }
 
-// x, ids, weights, table -> rows, places, weights, keys, origins
-void dispatch(Exchange& exchange, int64_t places, const Arrays& in, const Arrays& out) {
+// x, ids, weights, table -> rows, local keys, weights, keys, origins
+void dispatch(Exchange& exchange, int64_t per_rank, const Arrays& in, const Arrays& out) {
   const Array &x = in[0], &rows = out[0];
-  exchange.reformat(x.width, in[1].width, x.dtype, places);
+  exchange.reformat(x.width, in[1].width, x.dtype, per_rank);
   const std::vector<int64_t> keys = look_up(in[1], in[3]);
   const Source source{x.data, keys.data(), in[2].floats(), x.rows};
-  Route route = exchange.dispatch(source, x.dtype, -1);
-  if (route.rows > rows.rows) throw std::invalid_argument("More rows arrived than fit. Use one shape on all ranks.");
-  std::vector<int64_t> arrived(route.rows * in[1].width), origins(route.rows);
-  exchange.receive(route, source, {rows.data, arrived.data(), out[2].floats(), route.rows});
-  route.write_origins(origins.data());
-  rows.clear_from(route.rows);
+  Shipment shipment = exchange.dispatch(source, x.dtype, -1);
+  if (shipment.rows > rows.rows) throw std::invalid_argument("More rows arrived than fit. Use one shape on all ranks.");
+  std::vector<int64_t> arrived(shipment.rows * in[1].width), origins(shipment.rows);
+  exchange.receive(shipment, source, {rows.data, arrived.data(), out[2].floats(), shipment.rows});
+  shipment.write_origins(origins.data());
+  rows.clear_from(shipment.rows);
   out[1].fill(arrived);
-  out[2].clear_from(route.rows);
+  out[2].clear_from(shipment.rows);
   out[3].fill(keys);
   out[4].fill(origins);
 }
 
 // The first inputs are keys, origins and rows.
-Route restore(Exchange& exchange, int64_t places, const Arrays& in) {
-  exchange.reformat(in[2].width, in[0].width, in[2].dtype, places);
+Shipment restore(Exchange& exchange, int64_t per_rank, const Arrays& in) {
+  exchange.reformat(in[2].width, in[0].width, in[2].dtype, per_rank);
   return exchange.restore({nullptr, in[0].widened().data(), nullptr, in[0].rows}, in[1].widened(), 0, in[2].dtype);
 }
 
-void combine(Exchange& exchange, int64_t places, const Arrays& in, const Arrays& out) {
-  Route route = restore(exchange, places, in);
-  exchange.combine(route, in[2].data, out[0].data);
+void combine(Exchange& exchange, int64_t per_rank, const Arrays& in, const Arrays& out) {
+  Shipment shipment = restore(exchange, per_rank, in);
+  exchange.combine(shipment, in[2].data, out[0].data);
 }
 
-void combine_backward(Exchange& exchange, int64_t places, const Arrays& in, const Arrays& out) {
-  Route route = restore(exchange, places, in);
-  exchange.combine_backward(route, in[2].data, out[0].data);
-  out[0].clear_from(route.rows);
+void combine_backward(Exchange& exchange, int64_t per_rank, const Arrays& in, const Arrays& out) {
+  Shipment shipment = restore(exchange, per_rank, in);
+  exchange.combine_backward(shipment, in[2].data, out[0].data);
+  out[0].clear_from(shipment.rows);
 }
 
-void dispatch_backward(Exchange& exchange, int64_t places, const Arrays& in, const Arrays& out) {
-  Route route = restore(exchange, places, in);
+void dispatch_backward(Exchange& exchange, int64_t per_rank, const Arrays& in, const Arrays& out) {
+  Shipment shipment = restore(exchange, per_rank, in);
   std::vector<int64_t> keys = in[0].widened();
-  exchange.dispatch_backward(route, {route.dtype, true, true}, {in[2].data, nullptr, in[3].floats(), route.rows},
+  exchange.dispatch_backward(shipment, {shipment.dtype, true, true},
+                             {in[2].data, nullptr, in[3].floats(), shipment.rows},
                              {out[0].data, keys.data(), out[1].floats(), in[0].rows});
 }
 
@@ -107,7 +108,7 @@ constexpr std::pair<std::string_view, Body> kBodies[] = {{"dispatch", dispatch},
                                                          {"dispatch_backward", dispatch_backward},
                                                          {"add_up", add_up}};
 
-// One place in a compiled program, shared by its devices.
+// One call in a compiled program, shared by its devices.
 struct Call {
   static ffi::TypeId id;
 

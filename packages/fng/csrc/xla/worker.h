@@ -8,7 +8,7 @@
 #include <list>
 #include <mutex>
 
-#include "exchange.h"
+#include "../exchange/exchange.h"
 
 namespace fng {
 

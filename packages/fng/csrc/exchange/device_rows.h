@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "rows.h"
+#include "../rows.h"
 
 namespace fng {
 

@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
-#include "errors.h"
-#include "transport.h"
+#include "../errors.h"
+#include "../transports/transport.h"
 
 namespace fng {
 

@@ -1,7 +1,7 @@
+#include "worker.h"
+
 #include <map>
 #include <thread>
-
-#include "xla.h"
 
 namespace fng {
 namespace {

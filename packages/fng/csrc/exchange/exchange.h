@@ -20,37 +20,38 @@ class Exchange {
     return Spans::bytes_for(ranks) + Regions::bytes_for(layout, ranks);
   }
 
-  // A row goes to `owners[key]` for each of its keys, and arrives with `places[key]` in the key's stead.
-  // On a grid that survives losses, a key may have places on several ranks, and each rank its own `owners`.
+  // A row goes to `owners[key]` for each of its keys, and arrives with `local_keys[key]` in the key's stead.
+  // On a grid that survives losses, a key may have copies on several ranks, and each rank its own `owners`.
   Exchange(std::shared_ptr<Grid> grid, Layout layout, uint64_t base, std::vector<int> owners,
-           std::vector<int64_t> places);
+           std::vector<int64_t> local_keys);
 
   // Before the first call. All rows are then in that device's memory.
   void use_device(std::shared_ptr<DeviceRows> device) { regions_.device = std::move(device); }
   // Between two rounds.
   void reroute(std::vector<int> owners);
-  // The same keys in other places, after a commit.
-  void relocate(std::vector<int> owners, std::vector<int64_t> places);
-  // Changes the rows between two calls in step, on all ranks. Key k is then place k % `places` of rank k / `places`.
-  void reformat(int64_t width, int64_t keys_per_row, DType dtype, int64_t places);
+  // The same keys on other ranks, or under other local keys, after a commit.
+  void relocate(std::vector<int> owners, std::vector<int64_t> local_keys);
+  // Changes the rows between two calls in step, on all ranks. Key k is then rank k / `per_rank`'s
+  // local key k % `per_rank`.
+  void reformat(int64_t width, int64_t keys_per_row, DType dtype, int64_t per_rank);
 
   // In step. A dispatch has two halves, because the caller learns between them how many rows to allocate.
-  Route dispatch(Source source, DType dtype, int64_t layer);
-  void receive(Route& route, Source source, Target target);
-  // The route of an earlier dispatch, from its tokens' keys and its rows' origins.
-  Route restore(Source tokens, std::span<const int64_t> origins, int64_t ticket, DType dtype);
-  void combine(Route& route, const std::byte* sums, std::byte* out);
+  Shipment dispatch(Source source, DType dtype, int64_t layer);
+  void receive(Shipment& shipment, Source source, Target target);
+  // The shipment of an earlier dispatch, from its tokens' keys and its rows' origins.
+  Shipment restore(Source tokens, std::span<const int64_t> origins, int64_t ticket, DType dtype);
+  void combine(Shipment& shipment, const std::byte* sums, std::byte* out);
   // Each received row gets its token's row of `tokens`.
-  void combine_backward(Route& route, const std::byte* tokens, std::byte* out);
+  void combine_backward(Shipment& shipment, const std::byte* tokens, std::byte* out);
   // Each token gets the sum of its rows, and each slot the weight from its key's owner. `out.keys` is read.
-  void dispatch_backward(Route& route, Cargo cargo, Source received, Target out);
+  void dispatch_backward(Shipment& shipment, Cargo cargo, Source received, Target out);
 
   // In step, with no rows. Every rank gets each rank's part, whose size it must know. Its own is the source.
   using Parts = std::span<const std::span<std::byte>>;
   void share(Parts parts);
   // The same with other bytes for each pair. No part on any rank is longer than `longest`.
   void swap(Parts sends, Parts receives, uint64_t longest);
-  // Replaces `values` with `scale` times their sum over the ranks that equal this one modulo `stride`.
+  // Relocal_keys `values` with `scale` times their sum over the ranks that equal this one modulo `stride`.
   // All of those get the same bits.
   void add_up(std::byte* values, int64_t count, DType dtype, int stride, float scale);
 
@@ -65,16 +66,16 @@ class Exchange {
   // Votes yes on an open span, without waiting for the others.
   void end_step();
 
-  // Serving. Each route from `request` or `next_round` goes on with `receive` and `combine`.
+  // Serving. Each shipment from `request` or `next_round` goes on with `receive` and `combine`.
   void begin_serving();
   // Starts a round with as many tokens from `first` on as fit.
-  Route request(Source source, int64_t first, int64_t layer);
+  Shipment request(Source source, int64_t first, int64_t layer);
   // This rank has all its answers.
   void vote(Until until);
   // Whether this rank must still serve, because its vote has not passed.
   bool voted() const { return spans_.voted(); }
   // Joins the next round that a peer starts. If the span ends first, it goes on to the next and returns nothing.
-  std::optional<Route> next_round();
+  std::optional<Shipment> next_round();
   // After a vote: whether the next call would have to wait for a peer to do something new.
   bool idle();
 
@@ -93,16 +94,16 @@ class Exchange {
   void settle();
   bool await_headers(bool serving, std::string_view what);
   Header read_header(int peer, const Header& ours) const;
-  void read_reply(int peer, const Header& ours, int64_t count, Route& route) const;
+  void read_reply(int peer, const Header& ours, int64_t count, Shipment& shipment) const;
 
   void check_dtype(DType dtype) const;
   uint64_t put_tokens(int peer, Source source, DType dtype, std::span<const int64_t> tokens);
-  bool send_chunk(Route& route, Source source, int64_t chunk);
-  void copy_chunk(const Route& route, Source source, int64_t chunk, Target target);
+  bool send_chunk(Shipment& shipment, Source source, int64_t chunk);
+  void copy_chunk(const Shipment& shipment, Source source, int64_t chunk, Target target);
   void label(const int64_t* keys, const float* weights, Target target, int64_t row, bool own);
-  void send_back(Route& route, Header header, Source received, Target out);
-  void add_chunk(const Route& route, const std::byte* sums, int64_t chunk, std::byte* out) const;
-  void pick_weights(const Route& route, const float* weights, int64_t chunk, Target out) const;
+  void send_back(Shipment& shipment, Header header, Source received, Target out);
+  void add_chunk(const Shipment& shipment, const std::byte* sums, int64_t chunk, std::byte* out) const;
+  void pick_weights(const Shipment& shipment, const float* weights, int64_t chunk, Target out) const;
 
   void swap_parts(Parts sends, Parts receives, uint64_t longest, int64_t total);
   template <class Mine, class Theirs>
@@ -116,7 +117,7 @@ class Exchange {
   const int rank_, ranks_;
   Layout layout_;
   std::vector<int> owners_;
-  std::vector<int64_t> places_;
+  std::vector<int64_t> local_keys_;
   Spans spans_;
   Regions regions_;
   Counters counters_;

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "../transport.h"
+#include "transport.h"
 
 namespace fng {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device_rows.h"
-#include "route.h"
+#include "shipment.h"
 #include "spans.h"
 
 namespace fng {

@@ -40,12 +40,12 @@ std::string describe(Cargo cargo) {
 }  // namespace
 
 Exchange::Exchange(std::shared_ptr<Grid> grid, Layout layout, uint64_t base, std::vector<int> owners,
-                   std::vector<int64_t> places)
+                   std::vector<int64_t> local_keys)
     : grid_(std::move(grid)),
       rank_(grid_->rank()),
       ranks_(grid_->ranks()),
       layout_(layout),
-      places_(std::move(places)),
+      local_keys_(std::move(local_keys)),
       spans_(*grid_, base),
       regions_(*grid_, spans_, layout, base + Spans::bytes_for(ranks_)) {
   grid_->check_range(base, bytes_for(layout, ranks_));
@@ -56,37 +56,38 @@ Exchange::Exchange(std::shared_ptr<Grid> grid, Layout layout, uint64_t base, std
 }
 
 void Exchange::reroute(std::vector<int> owners) {
-  bool valid = owners.size() == places_.size();
+  bool valid = owners.size() == local_keys_.size();
   for (size_t key = 0; valid && key < owners.size(); ++key)
     valid = 0 <= owners[key] && owners[key] < ranks_ &&
-            (owners[key] == rank_ ? places_[key] >= 0 : places_[key] < 0 || grid_->survives());
+            (owners[key] == rank_ ? local_keys_[key] >= 0 : local_keys_[key] < 0 || grid_->survives());
   if (!valid)
-    throw std::invalid_argument("owners and places disagree. Give each key a rank, and a place only on that rank.");
+    throw std::invalid_argument(
+        "owners and local_keys disagree. Give each key a rank, and a local key only on that rank.");
   owners_ = std::move(owners);
 }
 
-void Exchange::relocate(std::vector<int> owners, std::vector<int64_t> places) {
-  if (places.size() != places_.size())
-    throw std::invalid_argument("The number of keys is fixed. Pass a place for each.");
-  places_.swap(places);
+void Exchange::relocate(std::vector<int> owners, std::vector<int64_t> local_keys) {
+  if (local_keys.size() != local_keys_.size())
+    throw std::invalid_argument("The number of keys is fixed. Pass a local key for each.");
+  local_keys_.swap(local_keys);
   try {
     reroute(std::move(owners));
   } catch (...) {
-    places_.swap(places);
+    local_keys_.swap(local_keys);
     throw;
   }
 }
 
-void Exchange::reformat(int64_t width, int64_t keys_per_row, DType dtype, int64_t places) {
+void Exchange::reformat(int64_t width, int64_t keys_per_row, DType dtype, int64_t per_rank) {
   Layout layout{width, keys_per_row, dtype, 0};
   regions_.reformat(layout);
   layout_ = layout;
-  if (std::ssize(owners_) == places * ranks_) return;
+  if (std::ssize(owners_) == per_rank * ranks_) return;
   owners_.clear();
-  places_.clear();
-  for (int64_t key = 0; key < places * ranks_; ++key) {
-    owners_.push_back(key / places);
-    places_.push_back(key / places == rank_ ? key % places : -1);
+  local_keys_.clear();
+  for (int64_t key = 0; key < per_rank * ranks_; ++key) {
+    owners_.push_back(key / per_rank);
+    local_keys_.push_back(key / per_rank == rank_ ? key % per_rank : -1);
   }
   counters_.sent_per_key.assign(owners_.size(), 0);
   counters_.received_per_key.assign(owners_.size(), 0);
@@ -117,15 +118,15 @@ Header Exchange::read_header(int peer, const Header& ours) const {
   return header;
 }
 
-// The same, for an exchange that follows a dispatch's route and must bring `count` rows.
-void Exchange::read_reply(int peer, const Header& ours, int64_t count, Route& route) const {
+// The same, for an exchange that follows a dispatch's shipment and must bring `count` rows.
+void Exchange::read_reply(int peer, const Header& ours, int64_t count, Shipment& shipment) const {
   const Header header = read_header(peer, ours);
   if (header.count != count || (header.subject && ours.subject && header.subject != ours.subject))
     throw out_of_step(peer, describe(header) + " with one batch", describe(ours) + " with another");
-  if (!route.serving) route.chunks = std::max(route.chunks, header.chunks);
-  if (!route.serving || !header.total || !count) return;
+  if (!shipment.serving) shipment.chunks = std::max(shipment.chunks, header.chunks);
+  if (!shipment.serving || !header.total || !count) return;
   if (header.total < 0 || header.total > std::ssize(owners_)) throw garbled(peer);
-  route.refusals.emplace_back(peer, header.total - 1);
+  shipment.refusals.emplace_back(peer, header.total - 1);
 }
 
 void Exchange::await(const std::function<int()>& pending, std::string_view what) {
@@ -197,14 +198,14 @@ void Exchange::begin_serving() {
   or_leave([&] { settle(); });
 }
 
-Route Exchange::request(Source source, int64_t first, int64_t layer) {
+Shipment Exchange::request(Source source, int64_t first, int64_t layer) {
   if (first == 0) check_keys(source, layout_.keys_per_row, owners_.size());
   return or_leave([&] {
-    Route route = plan_route(source, first, layout_, owners_, rank_, ranks_, /*one_chunk=*/true);
-    route.layer = layer;
-    route.serving = true;
-    send_chunk(route, source, 0);
-    return route;
+    Shipment shipment = plan_shipment(source, first, layout_, owners_, rank_, ranks_, /*one_chunk=*/true);
+    shipment.layer = layer;
+    shipment.serving = true;
+    send_chunk(shipment, source, 0);
+    return shipment;
   });
 }
 
@@ -227,13 +228,13 @@ bool Exchange::idle() {
   return !round_started() && spans_.laggard() != Grid::kNobody && !grid_->liveness().troubled();
 }
 
-std::optional<Route> Exchange::next_round() {
-  return or_leave([&]() -> std::optional<Route> {
+std::optional<Shipment> Exchange::next_round() {
+  return or_leave([&]() -> std::optional<Shipment> {
     await([&] { return round_started() ? Grid::kNobody : spans_.laggard(); }, "finish its call or to serve");
     if (spans_.laggard() != Grid::kNobody) {
-      Route route = plan_route({}, 0, layout_, owners_, rank_, ranks_, /*one_chunk=*/true);
-      route.serving = true;
-      if (send_chunk(route, {}, 0)) return route;
+      Shipment shipment = plan_shipment({}, 0, layout_, owners_, rank_, ranks_, /*one_chunk=*/true);
+      shipment.serving = true;
+      if (send_chunk(shipment, {}, 0)) return shipment;
     }
     spans_.advance();
     return std::nullopt;

@@ -1,7 +1,7 @@
 // The FFI call that launches a CUDA kernel. fng/jax/_cuda.py makes it.
 #include <map>
 
-#include "xla.h"
+#include "worker.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;

@@ -1,7 +1,7 @@
 // The numbering of exchanges, and the votes that end a span. docs/protocol.md gives the reasons.
 #pragma once
 
-#include "grid.h"
+#include "../grid/grid.h"
 
 namespace fng {
 
