@@ -12,9 +12,9 @@ def die(*_):
 
 def kill_inside_a_layer(model, call=0):
     """In that served round from now, after its dispatch and before its combine."""
-    table, calls = fef.fabric_of(model)._table, itertools.count()
+    table, calls = fef.fabric_of(model).exchange.directory, itertools.count()
     refusal = table.refusal
-    table.refusal = lambda places: die() if next(calls) == call else refusal(places)
+    table.refusal = lambda banks: die() if next(calls) == call else refusal(banks)
 
 
 def until_done(function, *arguments, **keywords):

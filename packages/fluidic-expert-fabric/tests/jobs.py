@@ -78,7 +78,7 @@ class Experts:
         """After the backward pass of `loss_of` on all ranks. It takes the gradients away."""
         fabric, stacks = self.fabric, [stack.double().requires_grad_() for stack in self.whole]
         # Through JSON, which shares no code with the gradients' way back.
-        x, ids, weights = zip(*fabric._exchange.gather([part.tolist() for part in inputs]), strict=True)
+        x, ids, weights = zip(*fabric.exchange.gather([part.tolist() for part in inputs]), strict=True)
         counts = list(map(len, x))
         x, ids, weights = (
             torch.tensor([row for rows in part for row in rows], dtype=dtype).view(-1, like.shape[1])

@@ -7,7 +7,7 @@ import torch
 
 import fluidic_expert_fabric as fef
 from fluidic_expert_fabric import fabric_of
-from fluidic_expert_fabric._split import split_parameters
+from fluidic_expert_fabric._experts import split_parameters
 from tiny_models import tiny_model
 
 

@@ -17,8 +17,8 @@ import torch
 import fluidic_expert_fabric as fef
 from fluidic_expert_fabric import fabric_of
 from jobs import on_ranks
+from one_process import batch_of, weights_of
 from tiny_models import prompt_of, tiny_model
-from training import batch_of, weights_of
 
 STEPS, PEER_TIMEOUT = 5, 2
 
@@ -48,7 +48,7 @@ def strike(trial, fabric, delay):
     rank, other = fabric.rank, (trial.victim + 1) % 3
     if trial.fault.startswith("cut"):
         if rank == trial.victim or (rank == other and trial.fault == "cut both ways"):
-            threading.Timer(delay, fabric._exchange.grid.native.cut, [trial.victim + other - rank]).start()
+            threading.Timer(delay, fabric.exchange.grid.native.cut, [trial.victim + other - rank]).start()
     # Another process, which needs no GIL and so can hit any instruction.
     elif rank == trial.victim and (parent := os.pidfd_open(os.getpid())) and os.fork() == 0:
         try:

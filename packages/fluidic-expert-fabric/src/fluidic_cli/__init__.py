@@ -6,7 +6,8 @@ It lies beside the library, whose import takes seconds, so that help, bad flags 
 import sys
 
 from fluidic_cli._arguments import parse
-from fluidic_cli._launch import join_job, launched, start_ranks
+from fluidic_cli._launch import join_job, start_ranks
+from fng.local import launched
 
 __all__ = ["main"]
 

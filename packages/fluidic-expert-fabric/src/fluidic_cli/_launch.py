@@ -1,13 +1,8 @@
-"""Starting a command's ranks on this machine, running as one of them, and reporting an error once."""
+"""Running a command as its ranks' parent or as one of them, and reporting an error once."""
 
-import ctypes
 import importlib
 import io
-import json
 import os
-import select
-import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -17,85 +12,22 @@ from contextlib import suppress
 from typing import NoReturn
 
 import fng
-from fng.local import free_port, job_variables, store_file
+from fng.local import report_failure, run_job
 
-# The pipe on which a rank tells the process that started it of its error.
-_ERRORS_FD = "FLUIDIC_ERRORS_FD"
-_PR_SET_PDEATHSIG = 1
 _EXPECTED = (fng.FabricError, ValueError, OSError, ImportError)
 
 
-def launched() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def start_ranks(arguments: Namespace, words: Sequence[str]) -> int:
-    """Run this command again as each rank. The first failure ends them all, but for a kill that the job outlives."""
-    count, port = arguments.ranks or arguments.default_ranks, arguments.port or free_port()
+    """Run this command again as each rank."""
+    count = arguments.ranks or arguments.default_ranks
     # In `generate`, rank 0 has the prompt.
-    spare = {"generate": range(1, count), "drill": range(count)}.get(arguments.command, range(0))
-    with store_file(port) as in_memory:
-        store = {} if arguments.port else in_memory
-        failure = _run_ranks([job_variables(rank, count, port) | store for rank in range(count)], words, spare)
-    if failure:
-        _print(failure)
-    return int(bool(failure))
-
-
-def _run_ranks(seats: list[dict[str, str]], words: Sequence[str], spare: range) -> str | None:
-    count = len(seats)
-    errors, writer = os.pipe()
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // count)),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "TORCH_CPP_LOG_LEVEL": "FATAL",
-    }
-    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
-
-    def follow_parent() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
-
-    ranks: list[subprocess.Popen[bytes]] = []
+    spare = {"generate": range(1, count), "drill": range(count)}.get(arguments.command, ())
     try:
-        for seat in seats:
-            variables = defaults | dict(os.environ) | seat | {_ERRORS_FD: str(writer)}
-            command = [sys.executable, "-P", "-m", "fluidic_cli", *words]
-            ranks.append(subprocess.Popen(command, env=variables, pass_fds=[writer], preexec_fn=follow_parent))
-        return _first_failure(ranks, errors, spare)
-    except OSError as error:
-        return f"Cannot start {count} ranks: {error}. Use fewer."
-    finally:
-        for process in ranks:
-            process.kill()
-        for process in ranks:
-            process.wait()
-
-
-def _first_failure(ranks: list[subprocess.Popen[bytes]], errors: int, spare: range) -> str | None:
-    """The others notice a kill of one of the `spare` ranks themselves, and say so if they cannot go on."""
-    while True:
-        select.select([errors], [], [], 0.05)
-        codes = [process.poll() for process in ranks]
-        killed = {rank: _killed(rank, code) for rank, code in enumerate(codes) if code is not None and code < 0}
-        if needed := [rank for rank in killed if rank not in spare or len(killed) == len(ranks)]:
-            return killed[needed[0]]
-        # A killed rank comes first, because what its peers report is only the consequence.
-        if select.select([errors], [], [], 0)[0]:
-            with open(errors, closefd=False) as lines:
-                return " ".join([*list(killed.values())[:1], json.loads(lines.readline())])
-        for rank, code in enumerate(codes):
-            if code and rank not in killed:
-                return f"Rank {rank} exited with status {code}. See its output above."
-        if None not in codes:
-            return None
-
-
-def _killed(rank: int, code: int) -> str:
-    hint = " If the machine ran out of memory, use a smaller model or dtype." * (code == -signal.SIGKILL)
-    return f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+        run_job([sys.executable, "-P", "-m", "fluidic_cli", *words], count, port=arguments.port, spare=spare)
+    except fng.FabricError as error:
+        _print(str(error))
+        return 1
+    return 0
 
 
 def join_job(arguments: Namespace) -> int:
@@ -126,16 +58,19 @@ def join_job(arguments: Namespace) -> int:
 def _fail(message: str, seat: fng.Rendezvous | None, status: int = 1) -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
-    if _ERRORS_FD in os.environ:
-        os.write(int(os.environ[_ERRORS_FD]), json.dumps(message).encode() + b"\n")
-    elif seat is None or _is_first(seat):
+    if not report_failure(message):
+        _print_once(message, seat)
+    # An ordinary exit would stay to serve the other ranks.
+    os._exit(status)
+
+
+def _print_once(message: str, seat: fng.Rendezvous | None) -> None:
+    if seat is None or _is_first(seat):
         _print(message)
         if seat is not None:  # for peers that are still waiting to connect
             seat.decline(fng.SetupError(message), timeout=1)
     else:
         time.sleep(1)  # torchrun would end the rank that is printing
-    # An ordinary exit would stay to serve the other ranks.
-    os._exit(status)
 
 
 def _is_first(seat: fng.Rendezvous) -> bool:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers.distributed.expert_parallel import AllToAllEP
 
+import fluidic_expert_fabric as fef
+from fluidic_expert_fabric.tooling import expert_stores, unpatched_copy
 from fng import Rendezvous
 
 # Which is faster depends on the CPU and the token count, so both are timed.
@@ -36,13 +38,10 @@ def all_to_all(experts: Any, mesh: DeviceMesh) -> Callable[[Tensor, Tensor, Tens
 
 def all_to_all_twin(sharded: nn.Module, mesh: DeviceMesh, implementation: str) -> Any:
     """A model on the very same weights as `sharded`, whose tokens travel by all-to-all instead."""
-    twin: Any = copy.copy(sharded)
-    for ours in ("forward", "generate", "save_pretrained", "named_modules"):
-        vars(twin).pop(ours, None)
-    twin._modules = {name: all_to_all_twin(child, mesh, implementation) for name, child in sharded.named_children()}
-    if hasattr(twin, "is_concatenated"):
-        twin.config = copy.deepcopy(twin.config)
-        twin.config._experts_implementation = implementation
-        twin.num_experts = len(twin.down_proj)
-        twin.forward = all_to_all(twin, mesh)
+    twin = unpatched_copy(sharded)
+    for experts in (twin.get_submodule(store.name) for store in expert_stores(sharded)):
+        experts.config = copy.deepcopy(experts.config)
+        experts.config._experts_implementation = implementation
+        experts.num_experts = len(fef.fabric_of(sharded).local_experts)
+        experts.forward = all_to_all(experts, mesh)
     return twin

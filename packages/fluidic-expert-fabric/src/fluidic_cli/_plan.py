@@ -4,17 +4,11 @@ import json
 import random
 from argparse import Namespace
 from collections import Counter
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM
-
 from fluidic_cli._timing import table
-from fluidic_expert_fabric._experts import find_experts, shape_of, stack_names, top_k_of, width_of
-from fluidic_expert_fabric._families import matrix_names
-from fluidic_expert_fabric._loading import _checked_name, _config, _explained, _prepare
+from fluidic_expert_fabric.tooling import ModelSizes, model_sizes
 from fng import Rendezvous, require
 from pim_hbm_bypass import Placement, hbm
 
@@ -24,25 +18,12 @@ _TRAINING_FACTOR = 4
 _LISTED_RANKS = 16
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """A model's weights. `bank_bytes` is one expert in all layers, and `dense_bytes` what every rank holds."""
-
-    dtype: str
-    layers: int
-    num_experts: int
-    top_k: int
-    shape: hbm.ExpertShape
-    bank_bytes: int
-    dense_bytes: int
-
-
 def run(arguments: Namespace, seat: Rendezvous) -> None:
     if seat.rank:
         return
     if arguments.plot:
         require("matplotlib", needed_by="--plot")
-    report = make_report(arguments, read_sizes(arguments.model, arguments.dtype))
+    report = make_report(arguments, model_sizes(arguments.model, arguments.dtype))
     print(json.dumps(report) if arguments.json else describe(report))
     if arguments.plot:
         from fluidic_cli._plan_plot import draw
@@ -50,31 +31,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         draw(report, arguments.plot)
 
 
-def read_sizes(name: str, dtype: str) -> Sizes:
-    """Builds the model without memory, so the sizes are right for every family that we can run."""
-    with _explained(name):
-        name = _checked_name(name)
-        model, _, keywords = _prepare(name, AutoModelForCausalLM, {})
-        config, _ = _config(name, keywords)
-    stored = config.dtype or config.get_text_config().dtype or torch.float32
-    chosen = stored if dtype == "auto" else getattr(torch, dtype)
-    layers = find_experts(model)
-    shape, stacks, widest = shape_of(layers), stack_names(layers), max(layers.values(), key=width_of)
-    counts = {key: weight.numel() * chosen.itemsize for key, weight in model.named_parameters()}
-    in_experts = sum(count for key, count in counts.items() if key in stacks)
-    gated = matrix_names(widest)[0] == "gate_up_proj"
-    return Sizes(
-        dtype=str(chosen).removeprefix("torch."),
-        layers=len(layers),
-        num_experts=shape.num_experts,
-        top_k=top_k_of(model, layers),
-        shape=hbm.ExpertShape(shape.hidden, width_of(widest), chosen.itemsize, gated),
-        bank_bytes=in_experts // shape.num_experts,
-        dense_bytes=sum(counts.values()) - in_experts,
-    )
-
-
-def make_report(arguments: Namespace, sizes: Sizes) -> dict[str, Any]:
+def make_report(arguments: Namespace, sizes: ModelSizes) -> dict[str, Any]:
     each, replicas, experts = arguments.ranks_per_host, arguments.replicas, sizes.num_experts
     ranks, factor = arguments.hosts * each, _TRAINING_FACTOR if arguments.train else 1
     placement = Placement.even(experts, ranks, replicas, [rank // each for rank in range(ranks)])
@@ -114,7 +71,7 @@ def make_report(arguments: Namespace, sizes: Sizes) -> dict[str, Any]:
     }
 
 
-def _simulate(arguments: Namespace, sizes: Sizes, placement: Placement, tokens: int) -> dict[str, Any]:
+def _simulate(arguments: Namespace, sizes: ModelSizes, placement: Placement, tokens: int) -> dict[str, Any]:
     """A config does not say how tokens are routed, so they choose at random."""
     rng, experts, counts = random.Random(0), range(sizes.num_experts), []
     for _ in range(placement.num_ranks):

@@ -31,7 +31,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
                 before = _usage()
             if seat.rank == 0 and number % 10_000 == 9_999:
                 print(f"{number + 1} rounds", file=sys.stderr, flush=True)
-        with fabric._together("soak") as gather:
+        with fabric.exchange.together("soak") as gather:
             memory, files = map(
                 max, zip(*gather([now - then for now, then in zip(_usage(), before, strict=True)]), strict=True)
             )

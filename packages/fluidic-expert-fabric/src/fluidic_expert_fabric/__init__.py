@@ -9,22 +9,17 @@ Shapes: T tokens, H hidden, E experts, K experts per token, R rows received, B b
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fluidic_expert_fabric import _expert_parallel  # noqa: F401  (registers its name)
 from fluidic_expert_fabric._checkpoints import load_adapter, load_optimizer, save_optimizer, save_pretrained
-from fluidic_expert_fabric._errors import CheckpointError, RankLost
-from fluidic_expert_fabric._fabric import Batch, Fabric, Layer
-from fluidic_expert_fabric._gradients import clip_grad_norm_, sync_gradients
-from fluidic_expert_fabric._loading import from_pretrained
-from fluidic_expert_fabric._moving import drain, move, rebalance, restore
-from fluidic_expert_fabric._sealing import seal, unseal
-from fluidic_expert_fabric._sharded_layer import fabric_of
-from fluidic_expert_fabric._sharding import close, rank, serve, shard, stats, unshard, world_size
-from fluidic_expert_fabric._stats import Stats
+from fluidic_expert_fabric._core import Batch, CheckpointError, Fabric, Layer, RankLost, Stats
+from fluidic_expert_fabric._hf import close, from_pretrained, rank, serve, shard, stats, unshard, world_size
+from fluidic_expert_fabric._model import fabric_of
+from fluidic_expert_fabric._recovery import drain, move, rebalance, restore, seal, unseal
+from fluidic_expert_fabric._training import clip_grad_norm_, sync_gradients
 from fng import FabricError, OutOfStep, SetupError, StepAborted, StepTimeout
 
 if TYPE_CHECKING:
+    from fluidic_expert_fabric._hf import Trainer
     from fluidic_expert_fabric._jax import *  # noqa: F403
-    from fluidic_expert_fabric._trainer import Trainer
 
 __all__ = [
     "Batch",
@@ -69,7 +64,7 @@ _LAZY = {
     "FngFabricConfig": "_jax",
     "FngFabricDynamicShapeAdapter": "_jax",
     "FngFabricShardingTower": "_jax",
-    "Trainer": "_trainer",
+    "Trainer": "_hf",
     "audit": "_jax",
     "inject_fng_fabric_infrastructure_hook": "_jax",
 }

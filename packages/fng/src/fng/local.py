@@ -1,11 +1,77 @@
-"""What starting the ranks of a job on this machine takes."""
+"""Starting the ranks of a job on this machine. Importing it loads no framework, so a parent starts them at once."""
 
+import ctypes
+import json
 import os
+import select
+import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import subprocess
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-__all__ = ["free_port", "job_variables", "store_file", "store_variable"]
+from fng._errors import FabricError, SetupError
+
+__all__ = ["free_port", "job_variables", "launched", "report_failure", "run_job", "store_file", "store_variable"]
+
+# The pipe on which a rank tells the process that started it of its error.
+_ERRORS_FD = "FNG_ERRORS_FD"
+_PR_SET_PDEATHSIG = 1
+
+
+def launched() -> bool:
+    """Whether a launcher has started this process as a rank."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def run_job(command: Sequence[str], count: int, *, port: int | None = None, spare: Collection[int] = ()) -> None:
+    """Run `command` as each of `count` ranks, which share the cores, and wait for them. None outlives this call.
+
+    The first failure ends them all, and raises FabricError.
+
+    Args:
+        port: where the ranks meet. By default they meet in a memory file.
+        spare: the ranks whose kill is no failure, unless the others report it as one.
+    """
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+    def follow_parent() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
+
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // count)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_CPP_LOG_LEVEL": "FATAL",
+    }
+    ranks: list[subprocess.Popen[bytes]] = []
+    with ExitStack() as cleanup:
+        errors, writer = os.pipe()
+        cleanup.callback(os.close, errors)
+        cleanup.callback(os.close, writer)
+        shared = defaults | dict(os.environ) | {_ERRORS_FD: str(writer)}
+        if not port:
+            port = free_port()
+            shared |= cleanup.enter_context(store_file(port))
+        cleanup.callback(_end, ranks)
+        try:
+            for rank in range(count):
+                variables = shared | job_variables(rank, count, port)
+                ranks.append(subprocess.Popen(command, env=variables, pass_fds=[writer], preexec_fn=follow_parent))
+        except OSError as error:
+            raise SetupError(f"Cannot start {count} ranks: {error}. Use fewer.") from error
+        if failure := _first_failure(ranks, errors, spare):
+            raise FabricError(failure)
+
+
+def report_failure(message: str) -> bool:
+    """In a rank: make `run_job` raise `message`. False if something else has started this process."""
+    if _ERRORS_FD not in os.environ:
+        return False
+    os.write(int(os.environ[_ERRORS_FD]), json.dumps(message).encode() + b"\n")
+    return True
 
 
 def free_port() -> int:
@@ -37,3 +103,34 @@ def store_file(port: int) -> Iterator[dict[str, str]]:
 def store_variable(port: int) -> str:
     # Named by the port, so that a job which a rank starts does not inherit the store.
     return f"FNG_STORE_{port}"
+
+
+def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    for process in ranks:
+        process.kill()
+    for process in ranks:
+        process.wait()
+
+
+def _first_failure(ranks: list[subprocess.Popen[bytes]], errors: int, spare: Collection[int]) -> str | None:
+    """The others notice a kill of one of the `spare` ranks themselves, and say so if they cannot go on."""
+    while True:
+        select.select([errors], [], [], 0.05)
+        codes = [process.poll() for process in ranks]
+        killed = {rank: _killed(rank, code) for rank, code in enumerate(codes) if code is not None and code < 0}
+        if needed := [rank for rank in killed if rank not in spare or len(killed) == len(ranks)]:
+            return killed[needed[0]]
+        # A killed rank comes first, because what its peers report is only the consequence.
+        if select.select([errors], [], [], 0)[0]:
+            with open(errors, closefd=False) as lines:
+                return " ".join([*list(killed.values())[:1], json.loads(lines.readline())])
+        for rank, code in enumerate(codes):
+            if code and rank not in killed:
+                return f"Rank {rank} exited with status {code}. See its output above."
+        if None not in codes:
+            return None
+
+
+def _killed(rank: int, code: int) -> str:
+    hint = " If the machine ran out of memory, use a smaller model or dtype." * (code == -signal.SIGKILL)
+    return f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"

@@ -58,7 +58,8 @@ def cold_layers(dtype: torch.dtype, hidden: int, width: int, experts: int, least
         count = max(least if layer_bytes < 1 << 30 else 1, 4 * cache_bytes() // layer_bytes + 1)
         layers = [MixtralExperts(config) for _ in range(count)]
     for layer in layers:
-        layer.gate_up_proj, layer.down_proj = map(torch.nn.Parameter, random_stacks(experts, hidden, width, dtype))
+        stacks = zip(layer.state_dict(), random_stacks(experts, hidden, width, dtype), strict=True)
+        layer.load_state_dict(dict(stacks), assign=True)
     return layers
 
 

@@ -24,7 +24,7 @@ def measure_rebalance(arguments: Namespace, ranks: int) -> Iterator[Speed]:
         return
     with ExitStack() as fabrics, torch.no_grad():
         layers, stacks = {}, {}
-        for name in OURS, "not rebalanced":
+        for name in "not rebalanced", OURS:
             fabric = fabrics.enter_context(fef.Fabric(HIDDEN, EXPERTS, TOP_K, torch.bfloat16, **job_options(arguments)))
             stacks[name] = random_stacks(len(fabric.local_experts), HIDDEN, WIDTH, fabric.dtype)
             for stack in stacks[name]:
@@ -35,7 +35,7 @@ def measure_rebalance(arguments: Namespace, ranks: int) -> Iterator[Speed]:
             routing = partial(_skewed, torch.randn(tokens, HIDDEN, dtype=torch.bfloat16), favourites)
             inputs = routing()
             before = layers[OURS](*inputs)
-            fef.rebalance(layers[OURS].fabric, stacks=stacks[OURS])
+            fef.rebalance(fabric, stacks=stacks[OURS])
             if (layers[OURS](*inputs) - before).norm() > torch.finfo(before.dtype).eps * before.norm():
                 raise fef.FabricError("Rebalancing changed the layer's output beyond rounding. Please report this.")
             yield Speed.of(

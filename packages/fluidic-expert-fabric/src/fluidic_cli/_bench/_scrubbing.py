@@ -12,6 +12,7 @@ import torch.distributed as dist
 import fluidic_expert_fabric as fef
 from fluidic_cli._bench._results import Speed
 from fluidic_cli._timing import OURS, Race
+from fluidic_expert_fabric.tooling import set_scrubbing
 
 _TURNS, _STEPS, _BUDGET = range(4, 201), 2, 60
 
@@ -27,17 +28,14 @@ def measure_scrubbing(model: Any, decode: Callable[[], None]) -> Speed:
         return (time.perf_counter() - start) / _STEPS
 
     fef.seal(model)
-    seal = fef.fabric_of(model)._sealed
-    assert seal is not None
     start, beating, plain, ratios = time.perf_counter(), _heartbeat_seconds(), [], []
     for turn in range(_TURNS.stop):
         seconds = {}
         for sealed in (True, False) if turn % 2 else (False, True):
             # Short turns, since the machine's speed drifts by more than is being measured.
-            seal.pause()
+            set_scrubbing(model, False)
             dist.barrier()
-            if sealed:
-                seal.start()
+            set_scrubbing(model, sealed)
             seconds[sealed] = sample()
         plain.append(seconds[False])
         ratios.append(seconds[True] / seconds[False])

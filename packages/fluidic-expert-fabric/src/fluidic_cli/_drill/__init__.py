@@ -88,7 +88,7 @@ def _delays(seconds: list[float], usual: list[float], fault: Fault, layers: int)
 def _gather(fabric: fef.Fabric, outcome: dict[str, Any]) -> list[Any]:
     while True:
         try:
-            with fabric._together("drill") as gather:
+            with fabric.exchange.together("drill") as gather:
                 return gather(outcome)
         except fef.RankLost as error:  # the first call in step after a loss
             if error.fatal:

@@ -12,7 +12,7 @@ from typing import Any
 
 import fluidic_expert_fabric as fef
 from fluidic_cli._arguments import LOSSES
-from fluidic_expert_fabric._sharded_layer import sharded_layers
+from fluidic_expert_fabric.tooling import expert_stores
 from pim_hbm_bypass import flip_bit
 from pim_hbm_bypass.torch import buffers_of
 
@@ -52,7 +52,7 @@ def inject(kind: str, fabric: fef.Fabric, peer_timeout: float) -> None:
     if kind == "kill":
         signal.raise_signal(signal.SIGKILL)
     elif kind == "cut":
-        fabric._exchange.grid.cut((fabric.rank + 1) % fabric.world_size)
+        fabric.exchange.grid.cut((fabric.rank + 1) % fabric.world_size)
     elif kind == "slow":
         time.sleep(1.5 * peer_timeout)
     else:
@@ -64,11 +64,11 @@ def damage_and_wait(model: Any, fault: Fault, draw: random.Random) -> dict[str, 
     """Seal the model, flip a bit, and wait for the scrubber, since answers until then may be wrong. Collective."""
     fabric, result = fef.fabric_of(model), {"pass_seconds": fef.seal(model)}
     if fabric.rank == fault.rank and (held := fabric.placement.experts[fabric.rank]):
-        stack = list(sharded_layers(model))[fault.layer].module.down_proj
+        stack = expert_stores(model)[fault.layer].stacks[-1]
         start, version = time.monotonic(), fabric.health.version
         flip_bit(buffers_of([stack], held)[draw.choice(held)][0], draw)
         while fabric.health.version == version:
-            if time.monotonic() - start > fabric._exchange.grid.options.step_timeout:
+            if time.monotonic() - start > fabric.exchange.grid.options.step_timeout:
                 raise fef.FabricError("The scrubber has not found the flipped bit in time. Raise --step-timeout.")
             time.sleep(0.01)
         result["found_seconds"] = time.monotonic() - start

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fluidic_expert_fabric as fef
-from fluidic_expert_fabric._sharded_layer import sharded_layers
+from fluidic_expert_fabric.tooling import expert_stores
 
 
 class Watch:
@@ -14,8 +14,8 @@ class Watch:
     def __init__(self, model: Any) -> None:
         self.seconds: list[float] = []
         self._plan: tuple[int, Callable[[], None]] | None = None
-        self.layers = len([layer.module.register_forward_hook(self._ended) for layer in sharded_layers(model)])
-        table: Any = fef.fabric_of(model)._table
+        self.layers = len([store.module.register_forward_hook(self._ended) for store in expert_stores(model)])
+        table: Any = fef.fabric_of(model).exchange.directory
         self._refusal, table.refusal = table.refusal, self._received
 
     def start(self) -> None:
@@ -29,8 +29,8 @@ class Watch:
         before, self._last = self._last, time.perf_counter()
         self.seconds.append(self._last - before)
 
-    def _received(self, places: Any) -> Any:
+    def _received(self, banks: Any) -> Any:
         if self._plan and self._plan[0] == len(self.seconds):
             (_, action), self._plan = self._plan, None
             action()
-        return self._refusal(places)
+        return self._refusal(banks)

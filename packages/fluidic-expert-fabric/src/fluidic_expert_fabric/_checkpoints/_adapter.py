@@ -1,7 +1,6 @@
 """PEFT adapters of sharded models, in PEFT's own files."""
 
 import copy
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,10 +21,9 @@ from fluidic_expert_fabric._checkpoints._writing import (
     expert_pieces,
     write_pieces,
 )
-from fluidic_expert_fabric._errors import CheckpointError
-from fluidic_expert_fabric._fabric import Fabric
-from fluidic_expert_fabric._sharded_layer import fabric_of
-from fluidic_expert_fabric._split import Split, split_parameters
+from fluidic_expert_fabric._core import CheckpointError, Fabric, logger
+from fluidic_expert_fabric._experts import Split, split_parameters
+from fluidic_expert_fabric._model import fabric_of
 from fng import require
 
 _WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
@@ -48,18 +46,18 @@ def save_adapter(fabric: Fabric, model: Any, name: str, folder: Path) -> None:
                 _write_config(model, name, new)
                 # Not an error, which at the end of a script would lose the training.
                 if (folder / "config.json").exists():
-                    logging.getLogger(__package__).warning(
+                    logger.warning(
                         "%s holds a model too, which cannot be split over ranks with an adapter on its experts "
                         "beside it. Move the adapter's files to a folder of their own.",
                         folder,
                     )
-        places = create_files(job, new, {_WEIGHTS: blanks}, {})
-        write_pieces(job, places, _pieces(job, tensors, splits))
+        targets = create_files(job, new, {_WEIGHTS: blanks}, {})
+        write_pieces(job, targets, _pieces(job, tensors, splits))
         # PEFT interleaves the experts of lora_B, which would take a write for each number. So they were
         # written one after another, and now the ranks take turns to put one factor in order.
         interleaved = sorted(key for key, split in splits.items() if _is_interleaved(split))
         mine = interleaved[job.members.index(job.rank) :: len(job.members)]
-        write_pieces(job, places, (Piece(key, _in_order(places[key], splits[key])) for key in mine))
+        write_pieces(job, targets, (Piece(key, _in_order(targets[key], splits[key])) for key in mine))
 
 
 def load_adapter(model: nn.Module, folder: Folder, adapter_name: str = "default", is_trainable: bool = False) -> Any:
@@ -133,10 +131,10 @@ def _pieces(job: Job, tensors: dict[str, Tensor], splits: dict[str, Split]) -> I
             yield Piece(key, tensor)
 
 
-def _in_order(place: StoredTensor, split: Split) -> Tensor:
-    whole = torch.empty(place.shape, dtype=place.dtype, device="cpu")
+def _in_order(stored: StoredTensor, split: Split) -> Tensor:
+    whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
     by_expert = split.by_expert(whole)
-    by_expert.copy_(replace(place, shape=tuple(by_expert.shape))[...])
+    by_expert.copy_(replace(stored, shape=tuple(by_expert.shape))[...])
     return whole
 
 

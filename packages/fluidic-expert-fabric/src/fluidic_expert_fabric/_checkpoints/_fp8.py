@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fluidic_expert_fabric._checkpoints._reading import StoredTensor
-from fluidic_expert_fabric._errors import CheckpointError
+from fluidic_expert_fabric._core import CheckpointError
+from fluidic_expert_fabric._experts import expand_fp8
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _REMEDY = "Dequantize it with plain transformers, and then save it or call fef.shard."
@@ -28,23 +29,15 @@ class ScaledTensor:
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.values.path, self.scales.path
+
     def take(self, rows: Sequence[int]) -> Self:
         return replace(self, values=self.values.take(rows), scales=self.scales.take(rows))
 
     def __getitem__(self, everything: EllipsisType) -> Tensor:
-        return scaled(self.values[...], self.scales[...], self.block)
-
-
-def scaled(values: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
-    """FP8 `values` times the factor of each one's block, as float32."""
-    weight = values.float()
-    if scales.dtype == torch.uint8:  # bare exponents
-        scales = scales.view(torch.float8_e8m0fnu)
-    by_column = scales.float().repeat_interleave(block[1], -1)[..., : weight.shape[-1]]
-    # The last band, like the last block in each, may be smaller than the others.
-    for band, factors in zip(weight.split(block[0], -2), by_column.split(1, -2), strict=True):
-        band *= factors
-    return weight
+        return expand_fp8(self.values[...], self.scales[...], self.block)
 
 
 Lazy: TypeAlias = StoredTensor | ScaledTensor

@@ -40,7 +40,7 @@ class HubTensors:
         for name, stack in self._stacks.items():
             for bank, expert in enumerate(experts):
                 for key, tensor in self._converted({name: stack[bank : bank + 1]}).items():
-                    yield _placed(key, tensor, expert)
+                    yield _piece_of(key, tensor, expert)
 
     def _plan(self) -> bool:
         """Whether converting each expert alone gives the same tensors as converting the whole model."""
@@ -55,19 +55,19 @@ class HubTensors:
                 return False
             for key, tensor in one.items():
                 if NUMBERED.fullmatch(key):
-                    names = (_placed(key, tensor, expert).name for expert in range(self._num_experts))
+                    names = (_piece_of(key, tensor, expert).name for expert in range(self._num_experts))
                     pieced |= dict.fromkeys(names, blank_like(tensor))
                 else:
                     pieced[key] = Blank((len(tensor) * self._num_experts, *tensor.shape[1:]), tensor.dtype)
         return pieced == self.blanks
 
     def _converted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        stand_in: Any = _StandIn(self._model, self._conversions, tensors)
+        stand_in: Any = StandIn(self._model, self._conversions, tensors)
         converted: dict[str, Tensor] = revert_weight_conversion(stand_in, dict(tensors))
         return converted
 
 
-class _StandIn:
+class StandIn:
     """The model as conversions must see it: some compare a tensor's shape with its parameter's."""
 
     def __init__(self, model: Any, conversions: list[Any], tensors: Mapping[str, Tensor]) -> None:
@@ -92,7 +92,7 @@ def _empty(stack: Tensor, count: int) -> Tensor:
     return stack.new_empty((count, *stack.shape[1:]), device="meta")
 
 
-def _placed(key: str, tensor: Tensor, expert: int) -> Piece:
+def _piece_of(key: str, tensor: Tensor, expert: int) -> Piece:
     if match := NUMBERED.fullmatch(key):
         return Piece(f"{match[1]}{expert}{match[3]}", tensor)
     return Piece(key, tensor, expert)

@@ -9,9 +9,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from fluidic_expert_fabric._alike import odd_rank
-from fluidic_expert_fabric._errors import CheckpointError
-from fluidic_expert_fabric._fabric import Fabric
+from fluidic_expert_fabric._core import CheckpointError, Fabric
 
 Folder: TypeAlias = str | os.PathLike[str]
 
@@ -36,7 +34,7 @@ class Job:
 
     @property
     def experts(self) -> tuple[int, ...]:
-        return self.fabric.placement.experts[self.rank]
+        return self.fabric.group.held
 
     @contextmanager
     def stage(self) -> Iterator[None]:
@@ -55,15 +53,15 @@ class Job:
 
     def agree(self, value: Any, difference: str) -> None:
         """`difference` says what it means if a rank has another value than the first."""
-        if (rank := odd_rank(self.gather(value), self.members)) is not None:
+        if (rank := self.fabric.group.first_to_differ(self.gather(value))) is not None:
             raise CheckpointError(f"Ranks {self.members[0]} and {rank} {difference}")
 
 
 @contextmanager
 def together(fabric: Fabric, name: str, failure: str) -> Iterator[Job]:
     """If any rank leaves this block normally, all have reached its end."""
-    with fabric._together(name) as gather:
-        fabric._table.check_covered(fabric.members)
+    with fabric.exchange.together(name) as gather:
+        fabric.group.check_covered()
         yield Job(fabric, gather, failure, fabric.members)
 
 

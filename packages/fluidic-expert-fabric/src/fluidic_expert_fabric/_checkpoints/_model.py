@@ -19,11 +19,9 @@ from fluidic_expert_fabric._checkpoints._hub_names import HubTensors
 from fluidic_expert_fabric._checkpoints._job import Folder, path_of, plain_name, together, unwrapped
 from fluidic_expert_fabric._checkpoints._replacing import replacing
 from fluidic_expert_fabric._checkpoints._writing import create_files, write_pieces
-from fluidic_expert_fabric._errors import CheckpointError
-from fluidic_expert_fabric._guards import check_experts_differ
-from fluidic_expert_fabric._sealing import repair_together
-from fluidic_expert_fabric._sharded_layer import fabric_of
-from fluidic_expert_fabric._split import split_parameters
+from fluidic_expert_fabric._core import CheckpointError
+from fluidic_expert_fabric._experts import split_parameters
+from fluidic_expert_fabric._model import check_experts_differ, fabric_of
 from fng import check_count
 
 _WEIGHT_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
@@ -48,7 +46,7 @@ def save_pretrained(
         selected_adapters: by default all. As in PEFT, any not called "default" goes in a subfolder of its name.
     """
     fabric = fabric_of(model)
-    repair_together(fabric)
+    fabric.recovery.repair()
     with together(fabric, "save_pretrained", "Saving failed") as job:
         bare, path = unwrapped(model), path_of(folder)
         _check_size(max_shard_size)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fluidic_expert_fabric._cargo import bare_optimizer
 from fluidic_expert_fabric._checkpoints._job import Folder, Job, path_of, plain_name, together, unwrapped
 from fluidic_expert_fabric._checkpoints._reading import StoredTensor, checksum_of, damaged, open_file
 from fluidic_expert_fabric._checkpoints._replacing import replacing
@@ -22,9 +21,10 @@ from fluidic_expert_fabric._checkpoints._writing import (
     expert_pieces,
     write_pieces,
 )
-from fluidic_expert_fabric._errors import CheckpointError
-from fluidic_expert_fabric._sharded_layer import fabric_of
-from fluidic_expert_fabric._split import Split, split_parameters, state_split
+from fluidic_expert_fabric._core import CheckpointError, known_optimizers
+from fluidic_expert_fabric._experts import Split, split_parameters, state_split
+from fluidic_expert_fabric._model import fabric_of
+from fluidic_expert_fabric._training import bare_optimizer, check_not_left_behind
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -42,6 +42,7 @@ def save_optimizer(model: nn.Module, optimizer: Optimizer, folder: Folder) -> No
     fabric = fabric_of(model)
     with together(fabric, "save_optimizer", "Saving failed"):
         path, named = path_of(folder), _Named(model, optimizer)
+        check_not_left_behind(named.optimizer)
     with replacing(fabric, "save_optimizer", path) as (job, new):
         contents = _Contents(job)
         description = named.outline()
@@ -81,6 +82,7 @@ def load_optimizer(model: nn.Module, optimizer: Optimizer, folder: Folder) -> No
         job.agree(checksum, "have read different optimizer states. Pass the same folder on all ranks.")
 
     named.optimizer.load_state_dict({"state": state, "param_groups": groups})
+    known_optimizers.add(named.optimizer)
     # torch casts all state to its parameter's dtype, which would round NAdam's float32 products.
     parameters = [parameter for group in named.optimizer.param_groups for parameter in group["params"]]
     for index, parameter in enumerate(parameters):

@@ -18,7 +18,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fluidic_expert_fabric._errors import CheckpointError
+from fluidic_expert_fabric._core import CheckpointError
 
 # In the metadata of every file that we write. Raise it only for a change that older releases would misread.
 VERSION_KEY, VERSION = "fluidic_format", 1
@@ -43,6 +43,10 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     rows: Sequence[int] | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,)
 
     def take(self, rows: Sequence[int]) -> Self:
         chosen = rows if self.rows is None else [self.rows[row] for row in rows]

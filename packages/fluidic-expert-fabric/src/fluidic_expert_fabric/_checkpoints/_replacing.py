@@ -17,8 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fluidic_expert_fabric._checkpoints._job import Job, together
-from fluidic_expert_fabric._errors import CheckpointError
-from fluidic_expert_fabric._fabric import Fabric
+from fluidic_expert_fabric._core import CheckpointError, Fabric
 
 _DRAFT = ".fluidic-draft-"
 _DRAFT_NAME = re.compile(rf"{re.escape(_DRAFT)}[0-9a-f]{{16}}")

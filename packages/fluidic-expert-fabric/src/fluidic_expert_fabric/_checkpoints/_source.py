@@ -1,99 +1,161 @@
-"""The checkpoint that a model came from, from which single experts can be read again."""
+"""A model's safetensors files as a source of experts, whichever way they name them."""
 
-import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fluidic_expert_fabric._checkpoints._fp8 import Lazy
-from fluidic_expert_fabric._checkpoints._reloading import converted
-from fluidic_expert_fabric._checkpoints._share import local_tensors, targets_of
-from fluidic_expert_fabric._errors import CheckpointError
-from fluidic_expert_fabric._families import stack_leaves
-from fluidic_expert_fabric._patches import patches_of
-
-
-def stamps_of(files: Sequence[str]) -> dict[str, object]:
-    """What changes when a file is rewritten, replaced or removed."""
-    stamps: dict[str, object] = dict.fromkeys(files)
-    for path in filter(os.path.exists, files):
-        status = os.stat(path)
-        stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns
-    return stamps
+from fluidic_expert_fabric._checkpoints._conversion import Conversion, Entry, shape_only
+from fluidic_expert_fabric._checkpoints._fp8 import Lazy, with_scales
+from fluidic_expert_fabric._checkpoints._hub_names import NUMBERED
+from fluidic_expert_fabric._checkpoints._reading import StoredTensor, checksum_of, open_file
+from fluidic_expert_fabric._core import CheckpointError
+from fluidic_expert_fabric._experts import ExpertStore
 
 
-class CheckpointSource:
+class CheckpointFiles:
     """It holds no file open, so a checkpoint that is deleted frees its space.
 
-    Args:
-        empty: the model on the meta device, whose names no wrapper will change.
-
     Attributes:
-        trained: whether an expert has had a gradient. Another rank's may then differ from the checkpoint's.
+        checksum: of a sample, which tells two checkpoints of one shape apart.
     """
 
-    def __init__(
-        self, stamps: dict[str, object], tensors: Mapping[str, Lazy], empty: Any, transforms: Sequence[Any]
-    ) -> None:
-        self._stamps, self._tensors, self._empty, self._transforms = stamps, tensors, empty, transforms
-        self._names: dict[nn.Module, str] = {}
-        self.trained = False
+    def __init__(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            if not path.endswith(".safetensors"):
+                raise CheckpointError(
+                    f"{path} is not a safetensors file, so it cannot be read in parts. Save the model again with "
+                    "save_pretrained, or load it with transformers and call fef.shard."
+                )
+        # A rank may read them again after the program has changed its working directory.
+        self._stamps = {path: _stamp_of(path) for path in map(os.path.abspath, paths)}
+        self.tensors: dict[str, StoredTensor] = {
+            key: stored for path in self._stamps for key, stored in open_file(path)[0].items()
+        }
+        self.checksum = checksum_of(self.tensors)
 
-    def follow(self, layers: Mapping[str, Any]) -> None:
-        """The loaded model's experts modules, by name."""
-        for name, module in layers.items():
-            self._names[module] = name
-            for leaf in stack_leaves(module):
-                hook = module._parameters[leaf].register_post_accumulate_grad_hook(self._note_gradient)
-                patches_of(module).hooks.append(hook)
-
-    def check_unchanged(self, module: nn.Module, held: tuple[int, ...], skip: Collection[int] = ()) -> None:
-        """Raise unless the `held` experts of this layer equal the checkpoint's, so that the others' will too."""
-        stacks: Any = module._parameters
-        if self.trained or not all(
-            torch.equal(stacks[leaf][bank], self.read(module, leaf, expert))
-            for leaf in stack_leaves(module)
-            for bank, expert in enumerate(held)
-            if expert not in skip
-        ):
-            raise CheckpointError(
-                "The experts have changed since they were loaded, so the checkpoint's would be wrong. Use replicas=2."
-            )
-
-    def read(self, module: nn.Module, leaf: str, expert: int) -> Tensor:
-        """One expert of a parameter, in its dtype and on its device."""
-        name, like = f"{self._names[module]}.{leaf}".lstrip("."), getattr(module, leaf)
-        stacks, stored = next(group for group in self._groups.items() if name in group[0])
-        count = len(self._parameters[name])
-        tensors = local_tensors(stored, self._empty, self._transforms, set(stacks), count, [expert])
-        try:
-            read = dict(converted(self._empty, self._parameters, self._transforms, tensors, lambda each: each[...]))
-        finally:
-            self._check_files()  # afterwards, so that it covers the read, and explains a failed one
-        return read[name][0].to(like.device, like.dtype).contiguous()
-
-    def _note_gradient(self, stack: Tensor) -> None:
-        self.trained = True
-
-    def _check_files(self) -> None:
-        for path, stamp in stamps_of(list(self._stamps)).items():
-            if stamp != self._stamps[path]:
+    def check_unchanged(self, tensors: Iterable[Lazy]) -> None:
+        """Raise if a file of these tensors has been rewritten, replaced or removed."""
+        for path in {path for each in tensors for path in each.paths}:
+            if _stamp_of(path) != self._stamps[path]:
                 raise CheckpointError(
                     f"The checkpoint has changed on disk since it was loaded ({path}). Leave it alone while a job "
                     "runs, or use replicas=2."
                 )
 
-    @functools.cached_property
-    def _parameters(self) -> dict[str, Tensor]:
-        return dict(self._empty.state_dict())
 
-    @functools.cached_property
-    def _groups(self) -> dict[tuple[str, ...], dict[str, Lazy]]:
-        """The stored tensors, by the parameters that they go into."""
-        groups: dict[tuple[str, ...], dict[str, Lazy]] = {}
-        for key, stored in self._tensors.items():
-            groups.setdefault(targets_of(key, self._empty, self._parameters, self._transforms), {})[key] = stored
-        return groups
+class CheckpointSource:
+    """Making one reads no weight, and raises unless the files have tensors for every expert.
+
+    Args:
+        parameters: the state dict of `model`. Only its names and shapes count, and not the stacks' number of banks.
+        stacks: the names of the stacks in it.
+        transforms: transformers' conversions from the files' names and layouts.
+
+    Attributes:
+        dense: the stored tensors that belong to no expert.
+    """
+
+    def __init__(
+        self,
+        files: CheckpointFiles,
+        fp8_block: tuple[int, int] | None,
+        model: Any,
+        parameters: Mapping[str, Tensor],
+        transforms: Sequence[Any],
+        stacks: set[str],
+        num_experts: int,
+    ) -> None:
+        # Each expert is converted as the only one of a model.
+        shapes = {name: (1, *each.shape[1:]) if name in stacks else each.shape for name, each in parameters.items()}
+        blanks = {name: parameters[name].new_empty(shape, device="meta") for name, shape in shapes.items()}
+        self._files, self.conversion = files, Conversion(model, blanks, transforms)
+        self.dense: list[Entry] = []
+        # By stack, the tensors that have all experts, and by stack and expert those that have one.
+        self._stacked: dict[str, list[Entry]] = defaultdict(list)
+        self._single: dict[tuple[str, int], list[Entry]] = defaultdict(list)
+        self._sort(with_scales(files.tensors, fp8_block), stacks, num_experts)
+
+    def read(self, layer: ExpertStore, expert: int) -> list[Tensor]:
+        entries, dtype = self._entries(layer, expert), layer.dtype
+        try:
+            return self._buffers(layer, entries, lambda stored: stored[...].to(dtype))
+        finally:
+            # Afterwards, so that it covers the read, and explains a failed one.
+            self._files.check_unchanged(entry.stored for entry in entries)
+
+    def check_fits(self, layer: ExpertStore, expert: int) -> None:
+        """Raise what `read` would for a wrong shape, and read nothing."""
+        self._buffers(layer, self._entries(layer, expert), shape_only)
+
+    def _entries(self, layer: ExpertStore, expert: int) -> list[Entry]:
+        found: dict[str, Entry] = {}
+        for name in layer.full_names:
+            found |= {
+                each.key: each._replace(stored=each.stored.take([expert])) for each in self._stacked.get(name, ())
+            }
+            found |= {each.key: each for each in self._single.get((name, expert), ())}
+        return list(found.values())
+
+    def _buffers(self, layer: ExpertStore, entries: list[Entry], read: Callable[[Lazy], Tensor]) -> list[Tensor]:
+        try:
+            found = dict(self.conversion.convert(entries, read))
+        except (RuntimeError, ValueError) as error:
+            raise _misshapen(layer.name, f"cannot be joined ({error})") from error
+        for name, stack in zip(layer.full_names, layer.stacks, strict=True):
+            if name not in found or found[name].shape != (1, *stack.shape[1:]):
+                raise _misshapen(name, "are incomplete or do not have the config's shape")
+        return [found[name][0] for name in layer.full_names]
+
+    def _sort(self, tensors: Mapping[str, Lazy], stacks: set[str], num_experts: int) -> None:
+        unseen = set(stacks)
+        numbered: dict[tuple[str, str, int], set[int]] = defaultdict(set)
+        for key, stored in tensors.items():
+            entry = self.conversion.entry(key, stored)
+            unseen.difference_update(entry.targets)
+            if entry.targets[0] not in stacks:
+                self.dense.append(entry)
+                continue
+            dimensions = self.conversion.parameters[entry.targets[0]].ndim
+            if len(stored.shape) == dimensions and stored.shape[0] == num_experts:
+                for name in entry.targets:
+                    self._stacked[name].append(entry)
+            elif len(stored.shape) == dimensions - 1 and (match := NUMBERED.fullmatch(key)):
+                numbered[match[1], match[3], len(entry.targets) * num_experts].add(number := int(match[2]))
+                for name in entry.targets:
+                    self._single[name, number % num_experts].append(entry)
+            else:
+                raise CheckpointError(
+                    f"{key} has the shape {list(stored.shape)}, which is neither one expert nor a stack of "
+                    f"{num_experts}. Check the config, or load the model with transformers and call fef.shard."
+                )
+        _check_complete(sorted(unseen), numbered)
+
+
+def _check_complete(absent: list[str], numbered: Mapping[tuple[str, str, int], set[int]]) -> None:
+    """On every rank, whichever would need the missing expert. `numbered` has the numbers in each list of tensors."""
+    for (before, after, count), numbers in numbered.items():
+        absent += [f"{before}{number}{after}" for number in range(count) if number not in numbers]
+        if max(numbers) >= count:
+            raise CheckpointError(
+                f"The checkpoint has {before}{max(numbers)}{after}, but the config only {count} experts. "
+                "Use the config that was saved with these weights."
+            )
+    if absent:
+        raise CheckpointError(
+            f"The checkpoint lacks {absent[0]} ({len(absent)} expert tensors in all). Download or copy it again."
+        )
+
+
+def _misshapen(name: str, reason: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint's tensors for {name} {reason}. Download or copy the model again.")
+
+
+def _stamp_of(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -58,7 +58,7 @@ def create_files(
     job: Job, folder: Path, files: Mapping[str, Mapping[str, Blank]], metadata: Mapping[str, str]
 ) -> dict[str, StoredTensor]:
     """Make files with a header and room for their tensors, and return where each tensor goes. Collective."""
-    places, headers, checksum = {}, {}, 0
+    targets, headers, checksum = {}, {}, 0
     for file_name, tensors in files.items():
         # The widest types go first, so that every tensor is aligned.
         names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
@@ -79,7 +79,7 @@ def create_files(
         header, path = struct.pack("<Q", len(text)) + text, str(folder / file_name)
         headers[path], checksum = (header, len(header) + size), zlib.crc32(header, checksum)
         for name, start in starts.items():
-            places[name] = StoredTensor(path, len(header) + start, tensors[name].shape, tensors[name].dtype)
+            targets[name] = StoredTensor(path, len(header) + start, tensors[name].shape, tensors[name].dtype)
 
     job.agree(checksum, "would save different tensors. Give every rank the same model, adapters and arguments.")
     with job.stage():
@@ -87,23 +87,23 @@ def create_files(
             with open(path, "xb") as file:
                 file.write(header)
                 file.truncate(size)
-    return places
+    return targets
 
 
-def write_pieces(job: Job, places: Mapping[str, StoredTensor], pieces: Iterable[Piece]) -> None:
+def write_pieces(job: Job, targets: Mapping[str, StoredTensor], pieces: Iterable[Piece]) -> None:
     """Once this returns, all ranks' pieces are on disk. Collective."""
     with job.stage(), ExitStack() as cleanup, torch.no_grad():
         files: dict[str, int] = {}
         for name, data, part in pieces:
-            place = places[name]
-            if place.path not in files:
-                files[place.path] = os.open(place.path, os.O_WRONLY)
-                cleanup.callback(os.close, files[place.path])
-            offset = place.offset + part * data.nbytes
+            target = targets[name]
+            if target.path not in files:
+                files[target.path] = os.open(target.path, os.O_WRONLY)
+                cleanup.callback(os.close, files[target.path])
+            offset = target.offset + part * data.nbytes
             for chunk in _chunks(data.detach()):
                 rest = chunk.cpu().contiguous().view(-1).as_strided((chunk.numel(),), (1,)).view(torch.uint8).numpy()
                 while rest.size:
-                    written = os.pwrite(files[place.path], rest.data, offset)
+                    written = os.pwrite(files[target.path], rest.data, offset)
                     rest, offset = rest[written:], offset + written
         # Some file systems report a full disk only now.
         for file in files.values():

@@ -11,15 +11,21 @@ import torch
 from jax import Array
 from torch import Tensor, nn
 from transformers import activations
-from transformers.integrations.moe import _default_apply_gate
 
-from fluidic_expert_fabric._experts import our_ids
-from fluidic_expert_fabric._families import check_experts, check_other_layers, is_experts, is_llama4
+from fluidic_expert_fabric._experts import (
+    ExpertStore,
+    Fp8Store,
+    check_experts,
+    check_other_layers,
+    is_experts,
+    is_fp8,
+    our_ids,
+)
 from fluidic_expert_fabric._jax._adapter import FngFabricDynamicShapeAdapter
 from fluidic_expert_fabric._jax._buckets import Experts
 from fluidic_expert_fabric._jax._tower import Activation
-from fluidic_expert_fabric._jax._weights import MeshWeights, as_numpy, as_tensor, is_fp8
-from fluidic_expert_fabric._sharded_layer import find_sharded
+from fluidic_expert_fabric._jax._weights import MeshWeights, as_numpy, as_tensor
+from fluidic_expert_fabric._model import find_sharded, patch
 from pim_moe_core.jax import check_layer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,7 +40,6 @@ _EXACT_GELU = functools.partial(_gated, functools.partial(jax.nn.gelu, approxima
 _TANH_GELU = functools.partial(_gated, jax.nn.gelu)
 _ACTIVATIONS: dict[type, Activation] = {
     nn.SiLU: None,
-    activations.SiLUActivation: None,
     activations.GELUActivation: _EXACT_GELU,
     activations.GELUTanh: _TANH_GELU,
     activations.NewGELUActivation: _TANH_GELU,
@@ -52,65 +57,49 @@ def inject_fng_fabric_infrastructure_hook(model: Model, adapter: FngFabricDynami
     if find_sharded(model):
         raise ValueError("This model's experts are split over ranks. Call fef.unshard first, or load it whole.")
     modules = [module for module in model.modules() if is_experts(module) or is_fp8(module)]
-    activation_of = {module: _activation_of(module) for module in modules}
+    stores = [Fp8Store(module) if is_fp8(module) else ExpertStore(module) for module in modules]
+    for store in stores:
+        _check_standard(store)
     if not any(map(is_fp8, modules)):
         check_other_layers(model)
     if not modules:
         raise ValueError(f"{type(model).__name__} has no experts. Use a model such as Mixtral or DeepSeek-V3.")
-    for number, module in enumerate(modules):
-        if getattr(module, "_fng_fabric_patched", False):
-            if (before := module.forward.adapter) is adapter:  # type: ignore[attr-defined]
+    for number, store in enumerate(stores):
+        if isinstance(before := vars(store.module).get("forward"), _OnMesh):
+            if before.adapter is adapter:
                 continue
-            before.clear_compilation_cache()
-        vars(module).update(forward=_OnMesh(module, number, adapter, activation_of[module]), _fng_fabric_patched=True)
-    vars(model)["_fng_fabric_patched"] = True
+            before.adapter.clear_compilation_cache()
+        patch(store.module, "forward", _OnMesh(store, number, adapter))
     return model
 
 
-def _activation_of(module: Any) -> Activation:
-    """Raises unless the module has the standard layout."""
-    flags, function = vars(module), getattr(module, "act_fn", None)
-    if is_fp8(module):
-        own_gate = any(flags.get(name) is not None for name in ("limit", "swiglu_alpha", "gate_softcap"))
-    else:
-        own_gate = getattr(getattr(module, "_apply_gate", None), "__func__", None) is not _default_apply_gate
-    kind = nn.SiLU if function is nn.functional.silu else type(function)
-    for feature, present in {
-        "a routing of its own": is_llama4(module),
-        "biases": flags.get("has_bias"),
-        "transposed weights": flags.get("is_transposed"),
-        "no gate": not flags.get("has_gate"),
-        "a norm after each expert": flags.get("has_post_expert_norm"),
-        "4-bit weights": is_fp8(module) and module.down_proj.dtype == torch.int8,
-        "a gate function of its own": own_gate,
-        f"the activation {kind.__name__}": kind not in _ACTIVATIONS,
-    }.items():
-        if present:
-            raise ValueError(
-                f"{type(module).__name__} has {feature}, and a mesh runs only the standard layout, with SiLU, GELU or "
-                "ReLU. Use fef.shard or fef.from_pretrained for this model."
-            )
+def _check_standard(store: ExpertStore) -> None:
+    kind, module = store.activation_kind, store.module
+    if feature := store.unusual_feature() or (kind not in _ACTIVATIONS and f"the activation {kind.__name__}"):
+        raise ValueError(
+            f"{type(module).__name__} has {feature}, and a mesh runs only the standard layout, with SiLU, GELU or "
+            "ReLU. Use fef.shard or fef.from_pretrained for this model."
+        )
     if not is_fp8(module) and "parametrizations" not in module._modules:
-        check_experts(module, module)
-    return _ACTIVATIONS[kind]
+        check_experts(store, module)
 
 
 class _OnMesh:
     """The forward of one experts module."""
 
-    def __init__(self, module: Any, number: int, adapter: FngFabricDynamicShapeAdapter, activation: Activation) -> None:
-        self.module, self.number, self.adapter, self.activation = module, number, adapter, activation
-        self.weights = [MeshWeights(module, name, adapter.sharding_tower) for name in ("gate_up_proj", "down_proj")]
+    def __init__(self, store: ExpertStore, number: int, adapter: FngFabricDynamicShapeAdapter) -> None:
+        self.store, self.number, self.adapter = store, number, adapter
+        self.activation = _ACTIVATIONS[store.activation_kind]
+        self.weights = [MeshWeights(store, index, adapter.sharding_tower) for index in range(2)]
 
     @torch.compiler.disable
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        module, call = self.module, self.adapter._buckets.next_call(self.number)
-        stacks = module.gate_up_proj, module.down_proj
-        if is_fp8(module):
-            x, stacks = hidden_states, (stacks[0].detach(), stacks[1].detach())
+        stacks, call = self.store.stacks, self.adapter._buckets.next_call(self.number)
+        if isinstance(self.store, Fp8Store):
+            x, stacks = hidden_states, [stack.detach() for stack in stacks]
         else:
             x = hidden_states.to(stacks[1].dtype)
-        training = module.training or torch.is_grad_enabled()
+        training = self.store.module.training or torch.is_grad_enabled()
         gate_up, down = (each.on_mesh(x.dtype, training) for each in self.weights)
         ids, experts = our_ids(top_k_index, len(stacks[1])).cpu().numpy(), Experts(gate_up, down, self.activation)
         y: Tensor = _Layer.apply(

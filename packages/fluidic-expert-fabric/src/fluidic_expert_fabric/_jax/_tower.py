@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fluidic_expert_fabric._errors import RankLost
+from fluidic_expert_fabric._core import RankLost
 from fluidic_expert_fabric._jax._config import FngFabricConfig
 from fluidic_expert_fabric._jax._passes import Passes
 from fng.jax import Ranks, check_array

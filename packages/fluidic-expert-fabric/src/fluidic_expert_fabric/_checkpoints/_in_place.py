@@ -1,0 +1,96 @@
+"""Loading a saved model's weights into the parameters of one that is already sharded."""
+
+import copy
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from fluidic_expert_fabric._checkpoints._conversion import shape_only
+from fluidic_expert_fabric._checkpoints._job import Folder, path_of, plain_name, together, unwrapped
+from fluidic_expert_fabric._checkpoints._reading import damaged
+from fluidic_expert_fabric._checkpoints._source import CheckpointFiles, CheckpointSource
+from fluidic_expert_fabric._core import CheckpointError
+from fluidic_expert_fabric._experts import ExpertStore, fill, stack_names
+from fluidic_expert_fabric._model import fabric_of, sharded_layers
+
+
+def load_weights(model: nn.Module, folder: Folder) -> None:
+    """Copy a checkpoint into a sharded model, so that optimizers keep their parameters. Collective.
+
+    All ranks check all names and shapes first. So only a disk that fails midway leaves a mix of weights.
+    """
+    fabric = fabric_of(model)
+    with together(fabric, "load_weights", "Reading the weights failed") as job:
+        bare, path = unwrapped(model), path_of(folder)
+        if not isinstance(bare, PreTrainedModel) or getattr(bare, "peft_config", None):
+            raise TypeError(
+                f"This {type(bare).__name__} is no plain transformers model. For adapters, use load_adapter."
+            )
+        fabric.recovery.before_change("Loading weights")
+        ours = {plain_name(name): tensor for name, tensor in bare.state_dict(keep_vars=True).items()}
+        layers = [_under_plain_name(layer.store, bare) for layer in sharded_layers(bare)]
+        stacks = stack_names(layers)
+        with job.stage():
+            files, transforms = CheckpointFiles(_weight_files(path)), get_model_conversion_mapping(bare)
+            source = CheckpointSource(files, None, bare, ours, transforms, stacks, fabric.num_experts)
+            try:
+                shapes = {name: each.shape for name, each in source.conversion.convert(source.dense, shape_only)}
+            except (RuntimeError, ValueError) as error:
+                raise _misfit(path, f"its tensors cannot be joined ({error})") from error
+            _check_fits(bare, ours, shapes | {name: ours[name].shape for name in stacks}, path)
+            for layer, expert in itertools.product(layers, job.experts):
+                source.check_fits(layer, expert)
+        job.agree(files.checksum, "have read different checkpoints. Pass the same folder on all ranks.")
+        with job.stage(), torch.no_grad():
+            wanted = [entry for entry in source.dense if entry.targets[0] in ours]
+            for name, tensor in source.conversion.convert(wanted, lambda stored: stored[...]):
+                ours[name].copy_(tensor)
+            for layer in layers:
+                fill(layer, source)
+
+
+def _under_plain_name(store: ExpertStore, model: nn.Module) -> ExpertStore:
+    """The model may be a part of the one that was sharded, and wrappers may have come since."""
+    renamed = copy.copy(store)
+    renamed.name = plain_name(next(name for name, part in model.named_modules() if part is store.module))
+    return renamed
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """As transformers chooses them."""
+    if (single := folder / "model.safetensors").is_file():
+        return [str(single)]
+    if not (index := folder / "model.safetensors.index.json").is_file():
+        raise CheckpointError(f"There is no file {single}. Pass a folder that save_pretrained wrote.")
+    try:
+        return sorted({str(folder / name) for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(str(index), f"{type(error).__name__}: {error}") from error
+
+
+def _check_fits(model: Any, ours: dict[str, Tensor], shapes: dict[str, torch.Size], folder: Path) -> None:
+    for name, shape in shapes.items():
+        if name in ours and shape != ours[name].shape:
+            raise _misfit(folder, f"{name} here would have the shape {list(shape)}, not {list(ours[name].shape)}")
+        if name not in ours and not any(
+            re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ()
+        ):
+            raise _misfit(folder, f"the model has no place for {name}")
+    # By identity, because tied weights are stored under one of their names.
+    filled = {id(ours[name]) for name in shapes if name in ours}
+    for name, tensor in ours.items():
+        if id(tensor) not in filled and name not in (model._keys_to_ignore_on_save or ()):
+            raise _misfit(folder, f"it lacks {name}")
+
+
+def _misfit(folder: Path, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint in {folder} does not fit this model: {reason}. Load it with fef.from_pretrained."
+    )

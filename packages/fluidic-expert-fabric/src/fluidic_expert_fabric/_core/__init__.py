@@ -1,0 +1,27 @@
+"""`Fabric`: who is in the job, where the experts live, and the calls that move rows. It knows no weights."""
+
+from fluidic_expert_fabric._core._calls import Batch
+from fluidic_expert_fabric._core._connecting import Options, declining, take_seat
+from fluidic_expert_fabric._core._errors import CheckpointError, RankLost, listed, logger
+from fluidic_expert_fabric._core._fabric import Fabric
+from fluidic_expert_fabric._core._layer import Layer, is_serving
+from fluidic_expert_fabric._core._optimizers import known_optimizers
+from fluidic_expert_fabric._core._recovery import Recovery
+from fluidic_expert_fabric._core._stats import Stats
+
+__all__ = [
+    "Batch",
+    "CheckpointError",
+    "Fabric",
+    "Layer",
+    "Options",
+    "RankLost",
+    "Recovery",
+    "Stats",
+    "declining",
+    "is_serving",
+    "known_optimizers",
+    "listed",
+    "logger",
+    "take_seat",
+]

@@ -1,0 +1,36 @@
+"""A process that exits normally first serves its experts, until its peers are done too."""
+
+import sys
+from multiprocessing.util import Finalize
+
+from fluidic_expert_fabric._core._errors import logger
+from fng import FabricError
+from fng.torch import Exchange
+
+# Strong references: peers may need these experts after this rank's last use of them.
+_open: dict[Exchange, Finalize] = {}
+
+
+def serve_at_exit(exchange: Exchange) -> None:
+    # Unlike atexit, this also runs in the workers that multiprocessing forks.
+    _open[exchange] = Finalize(None, _on_exit, (getattr(sys, "last_value", None),), exitpriority=0)
+
+
+def forget(exchange: Exchange) -> None:
+    if finalizer := _open.pop(exchange, None):
+        finalizer.cancel()
+
+
+def _on_exit(earlier_error: BaseException | None) -> None:
+    error = sys.exception() or getattr(sys, "last_value", None)
+    interactive = hasattr(sys, "ps1")
+    if error is earlier_error or interactive or (isinstance(error, SystemExit) and not error.code):
+        error = None
+    try:
+        if error is None:
+            Exchange.close_together(list(_open))
+        else:
+            for exchange in _open:
+                exchange.close(error)
+    except FabricError as failure:
+        logger.error("Stopped serving at exit: %s", failure)

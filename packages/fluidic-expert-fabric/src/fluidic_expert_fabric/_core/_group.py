@@ -1,0 +1,63 @@
+"""Who is in the job, and which experts each rank holds."""
+
+from collections.abc import Sequence
+
+from fluidic_expert_fabric._core._copies import Copies
+from fluidic_expert_fabric._core._table import Table
+from fng.torch import Exchange
+from pim_hbm_bypass import Health, Placement
+
+
+class Group:
+    """One rank's view. Only a loss changes the members, and only `switch` the table."""
+
+    def __init__(self, exchange: Exchange, table: Table) -> None:
+        self._exchange, self._table = exchange, table
+        self._copies = Copies(table.placement, exchange)
+        exchange.directory = table
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        return self._exchange.members
+
+    @property
+    def placement(self) -> Placement:
+        return self._table.placement
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        """The expert in each bank of this rank."""
+        return self._table.held
+
+    @property
+    def health(self) -> Health:
+        self._table.note_losses(self._exchange.grid.lost)
+        return self._table.health
+
+    @property
+    def copies(self) -> Copies:
+        """Which of this rank's experts other members hold too."""
+        if self._copies.members != self._exchange.members:
+            self._copies = Copies(self.placement, self._exchange)
+        return self._copies
+
+    def switch(self, placement: Placement, shared: Health) -> None:
+        """To another table, on all ranks after one commit. `shared` is the health on which they have agreed."""
+        table, exchange = self._table, self._exchange
+        table.switch(placement, shared)
+        if table.recovery.has_source or placement.replicas > 1 or not all(placement.experts):
+            exchange.grid.start_surviving()
+        exchange.relocate(placement.owners(exchange.grid.rank, shared), table.banks())
+        self._copies = Copies(placement, exchange)
+
+    def check_covered(self) -> None:
+        """Raise unless every expert is in a parameter of some member."""
+        self._table.check_covered(self.members)
+
+    def bad_banks(self) -> list[int]:
+        """The experts whose bank on this rank is lost. If the rank itself is, it leaves the job."""
+        return self._table.bad_banks()
+
+    def first_to_differ(self, values: Sequence[object]) -> int | None:
+        """Of one value from each member, the first member whose value is not the lowest member's."""
+        return next((rank for rank, value in zip(self.members, values, strict=True) if value != values[0]), None)

@@ -1,0 +1,35 @@
+"""What a fabric and its layers ask of whoever restores lost and damaged experts."""
+
+
+class Recovery:
+    """This one has no means to restore any. The folder `_recovery` puts one in its place that has."""
+
+    @property
+    def has_source(self) -> bool:
+        """Whether rows for an expert that this rank lacks may arrive here, to be answered from a reserve."""
+        return False
+
+    @property
+    def can_reload(self) -> bool:
+        """Whether the source may still stand in for a lost rank."""
+        return False
+
+    @property
+    def is_sealed(self) -> bool:
+        return False
+
+    def mend(self, expert: int) -> bool:
+        """Try to restore this rank's bank of `expert` without any peer."""
+        return False
+
+    def repair(self) -> None:
+        """Restore every damaged bank of this rank, or leave the job.
+
+        It is a serving call of all ranks, or part of the one that is under way. Inside a call in step it does nothing.
+        """
+
+    def before_change(self, action: str) -> None:
+        """Raise if the experts are sealed. `action` is about to change their values, and opens the error's text."""
+
+    def close(self) -> None:
+        """Stop the threads that watch this rank."""

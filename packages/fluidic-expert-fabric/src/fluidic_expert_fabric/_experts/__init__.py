@@ -1,0 +1,60 @@
+"""One layer's expert weights as an object. Only this folder knows how a model names and lays them out."""
+
+from fluidic_expert_fabric._experts._families import (
+    ExpertsShape,
+    block_name,
+    check_experts,
+    check_other_layers,
+    find_experts,
+    router_checksum,
+    shape_of,
+    stack_names,
+    top_k_of,
+    unwrapped_name,
+)
+from fluidic_expert_fabric._experts._fp8 import Fp8Store, expand_fp8, is_fp8
+from fluidic_expert_fabric._experts._lora import (
+    adapters_in_effect,
+    check_wrappers,
+    delta_weight,
+    factors_of,
+    variant_of,
+    wrappers_from,
+)
+from fluidic_expert_fabric._experts._source import CheckedSource, ExpertSource, fill
+from fluidic_expert_fabric._experts._split import Split, adapter_splits, keep_only, split_parameters, state_split
+from fluidic_expert_fabric._experts._store import ExpertStore, is_experts, our_ids, sample_of
+
+__all__ = [
+    "CheckedSource",
+    "ExpertSource",
+    "ExpertStore",
+    "ExpertsShape",
+    "Fp8Store",
+    "Split",
+    "adapter_splits",
+    "adapters_in_effect",
+    "block_name",
+    "check_experts",
+    "check_other_layers",
+    "check_wrappers",
+    "delta_weight",
+    "expand_fp8",
+    "factors_of",
+    "fill",
+    "find_experts",
+    "is_experts",
+    "is_fp8",
+    "keep_only",
+    "our_ids",
+    "router_checksum",
+    "sample_of",
+    "shape_of",
+    "split_parameters",
+    "stack_names",
+    "state_split",
+    "top_k_of",
+    "unwrapped_name",
+    "variant_of",
+    "wrappers_from",
+]

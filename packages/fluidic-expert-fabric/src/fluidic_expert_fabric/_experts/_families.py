@@ -1,0 +1,152 @@
+"""Finding the experts in a model, and why some are refused."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations import moe as hook
+
+from fluidic_expert_fabric._experts._lora import check_wrappers, wrappers_from
+from fluidic_expert_fabric._experts._store import ExpertStore, is_experts
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_QUANTIZERS = ("transformers.integrations.", "transformers.quantizers.")
+_MIXTURE = re.compile(r"(Experts|Mo[eEA]|Mo[eE]Block|SparseMLP)$")
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_experts_per_token")
+
+
+@dataclass(frozen=True)
+class ExpertsShape:
+    """What all layers of a model must share to use one fabric."""
+
+    hidden: int
+    num_experts: int
+    dtype: torch.dtype
+
+
+def find_experts(model: nn.Module) -> list[ExpertStore]:
+    """A store for each of the model's experts modules. Raises unless there are some, and we can run them all."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a transformers model, but got a {type(model).__name__}. Pass the model itself.")
+    found = [ExpertStore(module, name) for name, module in model.named_modules() if is_experts(module)]
+    for store in found:
+        if "modules_to_save" in (name := store.name).split("."):
+            raise ValueError(
+                f"PEFT's modules_to_save made a copy of the experts ({name}), which cannot be split. "
+                "Name their weights in target_parameters, or train them without PEFT."
+            )
+        check_experts(store, model.get_submodule(block_name(name)))
+        check_wrappers(wrappers_from(model.get_submodule(unwrapped_name(name))), store)
+    check_other_layers(model)
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no experts: it is a dense model. Use a Mixture-of-Experts "
+            "model such as Mixtral, DeepSeek-V3, Qwen3-MoE or GraniteMoE, or Fabric for a model of your own."
+        )
+    return found
+
+
+def unwrapped_name(name: str) -> str:
+    """The name that an experts module had before PEFT wrapped it, which its outermost wrapper has now."""
+    parts = name.split(".")
+    while parts and parts[-1] == "base_layer":
+        parts.pop()
+    return ".".join(parts)
+
+
+def block_name(name: str) -> str:
+    """The name of the module that calls these experts."""
+    return unwrapped_name(name).rpartition(".")[0]
+
+
+def shape_of(stores: Sequence[ExpertStore]) -> ExpertsShape:
+    shapes = {ExpertsShape(store.hidden, store.banks, store.dtype) for store in stores}
+    if len(shapes) > 1:
+        raise ValueError(
+            f"The model's expert layers differ ({', '.join(sorted(map(str, shapes)))}), and one fabric carries "
+            'one kind. Shard each part by itself, or use experts_implementation="fluidic" in one process.'
+        )
+    return shapes.pop()
+
+
+def top_k_of(model: nn.Module, stores: Sequence[ExpertStore]) -> int:
+    """The most experts per token of any layer: its router knows, or else its config."""
+    counts = []
+    for store in stores:
+        candidates = [getattr(part, "top_k", None) for part in model.get_submodule(block_name(store.name)).modules()]
+        candidates += [getattr(vars(store.module).get("config"), key, None) for key in _TOP_K_NAMES]
+        counts.append(next((count for count in candidates if isinstance(count, int)), 0))
+    if not all(counts):
+        raise ValueError("The model does not say how many experts a token takes. Set config.num_experts_per_tok.")
+    return max(counts)
+
+
+def stack_names(stores: Sequence[ExpertStore]) -> set[str]:
+    """The names of the parameters that hold one matrix, or one bias, for each expert."""
+    return {name for store in stores for name in store.full_names}
+
+
+def router_checksum(model: nn.Module, stores: Sequence[ExpertStore]) -> int:
+    """Of a sample of the weights beside the experts, which tells two models of one shape apart."""
+    stacks, checksum = stack_names(stores), 0
+    for block in dict.fromkeys(block_name(store.name) for store in stores):
+        for name, weight in model.get_submodule(block).named_parameters(block):
+            # Each rank may have drawn its own new adapters.
+            if name not in stacks and "lora_" not in name:
+                checksum = zlib.crc32(weight.detach().flatten()[:256].float().cpu().numpy().tobytes(), checksum)
+    return checksum
+
+
+def check_experts(store: ExpertStore, block: nn.Module) -> None:
+    """Raise unless we compute what the module's own forward does."""
+    module, kind = store.module, type(store.module).__name__
+    stacks = [module._parameters.get(leaf) for leaf in store.stack_names]
+    if _is_quantized(module) or any(stack is not None and stack.element_size() == 1 for stack in stacks):
+        raise _quantized(module)
+    for leaf, stack in zip(store.stack_names, stacks, strict=True):
+        if stack is None or type(stack.data) is not Tensor:
+            raise ValueError(
+                f"{kind}.{leaf} is not a plain parameter, so it cannot be split by expert. "
+                "Shard the model before anything quantizes, parametrizes or distributes its experts."
+            )
+        if stack.dtype not in _DTYPES:
+            raise TypeError(f"{kind}.{leaf} is {stack.dtype}. Cast the model to float32, bfloat16 or float16.")
+    if store.is_llama4:
+        if type(block).__name__ != "Llama4TextMoe":
+            raise ValueError(f"{kind} gets no routing by itself. Shard the Llama4TextMoe around it, or the model.")
+    elif getattr(getattr(type(module).forward, "__code__", None), "co_filename", None) != hook.__file__:
+        raise ValueError(
+            f"{kind} replaces the forward of transformers' experts hook, and a sharded layer would skip that code. "
+            "Move it to _apply_gate, or to the module that calls the experts."
+        )
+
+
+def check_other_layers(model: nn.Module) -> None:
+    """Raise if the model has a mixture that we cannot split, since every rank would hold all of it."""
+    for name, module in reversed(list(model.named_modules())):
+        kind = type(module).__name__
+        if not (_MIXTURE.search(kind) or "experts" in module._modules) or "shared_expert" in name:
+            continue
+        if any(is_experts(part) for part in module.modules()):
+            continue
+        if _is_quantized(module):
+            raise _quantized(module)
+        raise ValueError(
+            f"{type(model).__name__} is a Mixture-of-Experts model, but its {kind} ({name or 'the model itself'}) "
+            "runs the experts with code of its own, not through transformers' experts hook, so they cannot be "
+            "split. Run it with plain transformers, or write that layer with fef.Fabric."
+        )
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(_QUANTIZERS)
+
+
+def _quantized(module: nn.Module) -> ValueError:
+    return ValueError(
+        f"{type(module).__name__} holds quantized experts, and the kernels take float32, bfloat16 or float16. "
+        "Load a block-scaled FP8 checkpoint with fef.from_pretrained, and dequantize any other before sharding."
+    )

@@ -1,0 +1,102 @@
+"""PEFT's LoRA adapters on experts, as low-rank factors for the kernels. Nothing here imports PEFT.
+
+PEFT puts a `ParamWrapper` around the experts module for each adapted stack.
+"""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fluidic_expert_fabric._experts._ffn import Factors
+from fluidic_expert_fabric._experts._split import is_param_wrapper
+from fluidic_expert_fabric._experts._store import ExpertStore
+from fng import FabricError
+
+_MOST_SEARCHED = 3
+
+
+def wrappers_from(outermost: Any) -> list[Any]:
+    wrappers = []
+    # Every new submodule in the process comes here, and TorchScript's keep theirs in no dict.
+    while isinstance(inner := vars(outermost).get("_modules"), dict) and inner.get("base_layer") is not None:
+        wrappers.append(outermost)
+        outermost = inner["base_layer"]
+    return wrappers
+
+
+def check_wrappers(wrappers: Sequence[Any], store: ExpertStore) -> None:
+    for wrapper in wrappers:
+        if not is_param_wrapper(wrapper):
+            what = f"is wrapped in a {type(wrapper).__name__}"
+        elif wrapper.parameter_name not in store.matrix_names:
+            what = f"has an adapter on {wrapper.parameter_name}"
+        else:
+            continue
+        raise ValueError(
+            f"{type(store.module).__name__} {what}, which cannot be split by expert. "
+            f"Adapt experts with LoRA, and only their {' and '.join(store.matrix_names)}."
+        )
+
+
+def adapters_in_effect(wrappers: Sequence[Any]) -> tuple[str, ...]:
+    """The adapters that PEFT's forward would apply, merged or not. Like it, this unmerges disabled ones."""
+    names: set[str] = set()
+    for wrapper in wrappers:
+        if not wrapper.disable_adapters:
+            names.update(wrapper.merged_adapters or wrapper.lora_A.keys() & set(wrapper.active_adapters))
+        elif wrapper.merged:
+            wrapper.unmerge()
+    return tuple(sorted(names))
+
+
+@functools.lru_cache(maxsize=1024)
+def variant_of(names: tuple[str, ...]) -> int:
+    """40 bits that stand for these adapters between ranks, or 0 for none."""
+    return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=5).digest()) if names else 0
+
+
+def factors_of(wrappers: Sequence[Any], store: ExpertStore, variant: int | None) -> dict[str, list[Factors]]:
+    """What to add to each stack, by its name, for the adapters of `variant` or else for those in effect here."""
+    names = adapters_in_effect(wrappers)
+    if variant is not None and variant != variant_of(names):
+        names = _names_of(variant, tuple(sorted({name for wrapper in wrappers for name in wrapper.lora_A})))
+    found: dict[str, list[Factors]] = {}
+    for wrapper in wrappers:
+        merged = wrapper.merged_adapters
+        for name in dict.fromkeys([*names, *merged]):
+            # A merged adapter that the rows' owner does not want is taken out again.
+            if name in wrapper.lora_A and (sign := (name in names) - (name in merged)):
+                # In the stack's dtype, as PEFT computes it.
+                first, second = (part.to(store.dtype).contiguous() for part in _factors(wrapper, name, store))
+                factors = Factors(first, second, sign * wrapper.scaling[name])
+                found.setdefault(wrapper.parameter_name, []).append(factors)
+    return found
+
+
+def delta_weight(wrapper: Any, store: ExpertStore, name: str) -> Tensor:
+    """What merging the adapter `name` adds to the wrapper's stack."""
+    delta: Tensor = store.product(*_factors(wrapper, name, store)).mul_(wrapper.scaling[name]).to(wrapper.get_param())
+    return delta
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_of(variant: int, known: tuple[str, ...]) -> tuple[str, ...]:
+    for count in range(_MOST_SEARCHED + 1):
+        for names in itertools.combinations(known, count):
+            if variant_of(names) == variant:
+                return names
+    raise FabricError(
+        f"A peer asked for experts with adapters that this rank lacks (it has {', '.join(known) or 'none'}), or for "
+        f"more than {_MOST_SEARCHED} that are not the active ones here. Add and remove adapters on all ranks."
+    )
+
+
+def _factors(wrapper: Any, name: str, store: ExpertStore) -> tuple[Tensor, Tensor]:
+    """Views. PEFT's code for this fails with one expert or none."""
+    rank, a, b = wrapper.r[name], wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
+    banks = len(a) // rank
+    return store.low_rank(a.unflatten(0, (banks, rank)), b.unflatten(1, (rank, banks)).permute(2, 0, 1))

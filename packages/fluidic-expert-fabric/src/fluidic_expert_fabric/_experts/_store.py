@@ -1,0 +1,208 @@
+"""The experts that one of transformers' experts modules holds: their names, their layout, and how to run them."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.integrations.moe import _default_apply_gate
+
+from fluidic_expert_fabric._experts._ffn import Factors, Ffn, Projection
+from pim_moe_core.torch import moe
+
+
+def is_experts(module: nn.Module) -> bool:
+    # Not hasattr, which is slow on a module, and which a wrapper may answer for what it wraps.
+    return "is_concatenated" in vars(module) or _is_llama4(module)
+
+
+def our_ids(expert_ids: Tensor, num_experts: int) -> Tensor:
+    """transformers marks "no expert" with the id E."""
+    return expert_ids.long().masked_fill(expert_ids == num_experts, -1)
+
+
+def sample_of(tensor: Tensor, most: int) -> Tensor:
+    """Up to `most` evenly spaced values. They may share the tensor's memory."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: len(flat) // most + 1]
+
+
+class ExpertStore:
+    """It reads the module's parameters where they lie, in each call, so a store is cheap to make and never stale.
+
+    A stack is a parameter with one entry for each bank: a matrix or a bias. An expert's buffers are its entries of all
+    stacks. Any other parameter is dense. So is a norm with a row for each expert, which gets the experts' own ids.
+
+    Attributes:
+        name: the module's name in its model.
+        held: the expert in each bank, or None while bank e holds expert e.
+        is_llama4: its module lacks the hook's flags and gets no routing, and the weights scale the experts' input.
+    """
+
+    def __init__(self, module: Any, name: str = "") -> None:
+        flags = vars(module)
+        self.module, self.name = module, name
+        self.held: Sequence[int] | None = None
+        self.is_llama4 = _is_llama4(module)
+        self.has_gate = bool(flags.get("has_gate", True))
+        self.matrix_names = "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
+        self._has_bias, self._has_norm = bool(flags.get("has_bias")), bool(flags.get("has_post_expert_norm"))
+        self._transposed = bool(flags.get("is_transposed", self.is_llama4))  # stored as [B, inputs, outputs]
+        self._spares: Sequence[Sequence[Tensor]] = ()
+
+    @property
+    def stack_names(self) -> tuple[str, ...]:
+        """In the module."""
+        first, second = self.matrix_names
+        return (first, second, f"{first}_bias", f"{second}_bias") if self._has_bias else (first, second)
+
+    @property
+    def full_names(self) -> list[str]:
+        """The stacks' names in the model."""
+        return [f"{self.name}.{leaf}".lstrip(".") for leaf in self.stack_names]
+
+    @property
+    def stacks(self) -> list[Any]:
+        return [getattr(self.module, leaf) for leaf in self.stack_names]
+
+    @property
+    def banks(self) -> int:
+        return self._last.shape[0]
+
+    @property
+    def hidden(self) -> int:
+        return self._last.shape[1 + self._transposed]
+
+    @property
+    def width(self) -> int:
+        return self._last.shape[2 - self._transposed]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._last.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._last.device
+
+    @property
+    def _last(self) -> Tensor:
+        last: Tensor = self.module.down_proj
+        return last
+
+    def buffers(self, expert: int) -> list[Tensor]:
+        """Views, one for each stack."""
+        bank = expert if self.held is None else self.held.index(expert)
+        return [stack.detach()[bank] for stack in self.stacks]
+
+    def sample(self, most: int) -> Tensor:
+        """Some values from all banks."""
+        return sample_of(self._last, most)
+
+    def allocate(self, device: torch.device) -> None:
+        """Give stacks on the meta device memory, whose values are yet to be filled in."""
+        for leaf, stack in zip(self.stack_names, self.stacks, strict=True):
+            memory = torch.empty_like(stack, device=device)
+            self.module.register_parameter(leaf, nn.Parameter(memory, stack.requires_grad))
+
+    def with_spare(self, expert: int, buffers: Sequence[Tensor]) -> Self:
+        """A store with one more bank, which is in no parameter. It only runs, and with no adapters or gradients."""
+        assert self.held is not None
+        larger = copy.copy(self)
+        larger.held, larger._spares = (*self.held, expert), (*self._spares, [each[None] for each in buffers])
+        return larger
+
+    def run(
+        self,
+        rows: Tensor,
+        banks: Tensor,
+        weights: Tensor,
+        adapters: Mapping[str, Sequence[Factors]] | None = None,
+        divisor: float | Tensor = 1,
+    ) -> Tensor:
+        """Each row's weighted sum over the experts in its `banks`.
+
+        Args:
+            adapters: the low-rank terms of each matrix, by its name.
+            divisor: of the experts' gradients, as one number or one for each bank.
+        """
+        first, second = self._projection(0, adapters), self._projection(1, adapters)
+        if isinstance(divisor, Tensor) or divisor != 1:
+            first, second = first.averaged(divisor), second.averaged(divisor)
+        if adapters or self._has_norm or self.is_llama4:
+            norm = self._normalize if self._has_norm else None
+            return Ffn(first, second, self._activation(), norm, self.is_llama4).run(rows, banks, weights)
+        activation = None if self._has_usual_gate() and self.activation_kind is nn.SiLU else self._activation()
+        biases = {"gate_up_bias": first.biases, "down_bias": second.biases}
+        return moe(rows, banks, weights, first.matrices, second.matrices, activation=activation, **biases)
+
+    def low_rank(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """PEFT's A [B, rank, N] and B [B, M, rank] as [B, rank, inputs] and [B, outputs, rank]."""
+        # PEFT goes by the module's own flag, without which it takes Llama 4's outputs for its inputs.
+        return (b.mT, a.mT) if self._transposed and "is_transposed" not in vars(self.module) else (a, b)
+
+    def product(self, first: Tensor, second: Tensor) -> Tensor:
+        """Of the factors from `low_rank`, in the stacks' own layout."""
+        return first.mT @ second.mT if self._transposed else second @ first
+
+    @property
+    def activation_kind(self) -> type:
+        """The class of the function inside the gate."""
+        function = getattr(self.module, "act_fn", None)
+        return nn.SiLU if function is nn.functional.silu or type(function) is SiLUActivation else type(function)
+
+    def unusual_feature(self) -> str | None:
+        """What keeps these from being two plain matrices around the hook's own gate, in words."""
+        features = {
+            "a routing of its own": self.is_llama4,
+            "biases": self._has_bias,
+            "transposed weights": self._transposed,
+            "no gate": not self.has_gate,
+            "a norm after each expert": self._has_norm,
+            "a gate function of its own": not self._has_usual_gate(),
+        }
+        return next((feature for feature, present in features.items() if present), None)
+
+    def sources(self, index: int) -> list[Tensor]:
+        """The tensors that the first or the second matrices are made from."""
+        return [getattr(self.module, self.matrix_names[index])]
+
+    def matrices(self, index: int, dtype: torch.dtype) -> Tensor:
+        """The first or the second matrices as ordinary numbers, outside autograd."""
+        return self.sources(index)[0].detach().to(dtype)
+
+    def _projection(self, index: int, adapters: Mapping[str, Sequence[Factors]] | None) -> Projection:
+        name = self.matrix_names[index]
+        matrices = self._all_banks(name, index, self._transposed)
+        biases = self._all_banks(f"{name}_bias", index + 2, False) if self._has_bias else None
+        return Projection(matrices, biases, adapters.get(name, ()) if adapters else ())
+
+    def _all_banks(self, leaf: str, index: int, transposed: bool) -> Any:
+        own = getattr(self.module, leaf)
+        if not self._spares:
+            return own.mT if transposed else own
+        return [each.mT if transposed else each for each in (own, *(spare[index] for spare in self._spares))]
+
+    def _has_usual_gate(self) -> bool:
+        gate = getattr(self.module, "_apply_gate", None)
+        return self.has_gate and getattr(gate, "__func__", None) is _default_apply_gate
+
+    def _activation(self) -> Callable[[Tensor], Tensor]:
+        module = self.module
+        if self.is_llama4:
+            return lambda rows: _default_apply_gate(module, rows)
+        activation: Callable[[Tensor], Tensor] = module._apply_gate if self.has_gate else module.act_fn
+        return activation
+
+    def _normalize(self, rows: Tensor, banks: Tensor) -> Tensor:
+        # An unused place may have the bank -1. Any expert will do for it.
+        ids = banks.clamp(min=0) if self.held is None else banks.new_tensor([*self.held, 0])[banks]
+        normalized: Tensor = self.module._apply_post_expert_norm(rows, ids)
+        return normalized
+
+
+def _is_llama4(module: nn.Module) -> bool:
+    """Giving its experts the hook's flags would change the shapes of PEFT's adapters."""
+    return type(module).__name__ == "Llama4TextExperts"

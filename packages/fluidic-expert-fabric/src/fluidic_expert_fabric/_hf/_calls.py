@@ -1,0 +1,54 @@
+"""Making each call of a model one call of its fabric, whatever number of layers it runs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fluidic_expert_fabric._core import Fabric, is_serving
+from fluidic_expert_fabric._model import patch, sharded_layers
+from fluidic_expert_fabric._training import prepare_step
+
+
+def make_calls_whole(model: nn.Module, fabric: Fabric) -> None:
+    patch(model, "forward", _as_one_call(model, "forward", fabric, functools.partial(is_serving, model)))
+    if hasattr(model, "generate"):
+        patch(model, "generate", _as_one_call(model, "generate", fabric, lambda: True))
+
+
+def _as_one_call(part: nn.Module, name: str, fabric: Fabric, serving: Callable[[], bool]) -> MethodType:
+    method = getattr(part, name)
+
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outermost, sealed, serves = not fabric.exchange.in_call, fabric.recovery.is_sealed, serving()
+        # The rows of a call in step cannot go again, so its banks are repaired before it begins.
+        if sealed and outermost and (not serves or fabric.max_tokens is not None):
+            fabric.recovery.repair()
+        with fabric.call(serves, confirm=True) as serves:
+            if sealed and serves:
+                fabric.recovery.repair()
+            if outermost and name == "forward" and torch.is_grad_enabled():
+                if sealed and _trains_experts(part):
+                    fabric.recovery.before_change("Training them")
+                if fabric.world_size > 1:
+                    prepare_step(part, fabric)
+            if fabric.device.type == "cpu":
+                return method(*args, **kwargs)
+            # A backward pass inside this call would otherwise run on a thread that waits for its end.
+            with torch.autograd.set_multithreading_enabled(False):
+                return method(*args, **kwargs)
+
+    # A real method with no __wrapped__, because accelerate strips wrappers and binds what is left.
+    signature, first = inspect.signature(method), inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(call)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    call.__name__, call.__doc__ = name, method.__doc__
+    return MethodType(torch.compiler.disable(call, recursive=False), part)
+
+
+@torch.compiler.disable
+def _trains_experts(model: nn.Module) -> bool:
+    return any(stack.requires_grad for layer in sharded_layers(model) for stack in layer.store.stacks)

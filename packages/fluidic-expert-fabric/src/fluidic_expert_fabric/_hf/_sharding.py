@@ -1,0 +1,150 @@
+"""A transformers model whose experts are split over the ranks."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, Unpack
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fluidic_expert_fabric._core import Fabric, Options, Stats, declining, take_seat
+from fluidic_expert_fabric._experts import (
+    ExpertStore,
+    Split,
+    find_experts,
+    keep_only,
+    router_checksum,
+    shape_of,
+    split_parameters,
+    top_k_of,
+)
+from fluidic_expert_fabric._hf._calls import make_calls_whole
+from fluidic_expert_fabric._hf._guards import hide_experts_from_ddp, install_guards, refuse_own_saving
+from fluidic_expert_fabric._model import fabric_of, find_sharded, install_layers, is_patched, unpatch_model
+from fluidic_expert_fabric._recovery import RankRecovery
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(model: Model, **options: Unpack[Options]) -> Model:
+    """Keep only this rank's experts of `model`, in place, and reach the others' through the fabric.
+
+    Collective, with the same weights on every rank. It takes `Fabric`'s keywords. Twice is harmless.
+    """
+    if found := find_sharded(model):
+        before = {**(Fabric.__init__.__kwdefaults__ or {}), **found.options}
+        if changed := [name for name, value in options.items() if before.get(name) != value]:
+            raise ValueError(f"The model is already sharded with another {changed[0]}. Load it again to change that.")
+        _adopt(model, found.fabric)
+        return model
+    seat = take_seat(options.get("rendezvous"), options.get("step_timeout"))
+    with declining(seat):
+        stores = find_experts(model)
+        if any(store.device.type == "meta" for store in stores):
+            raise ValueError("The model's experts are on the meta device. Load it with fef.from_pretrained.")
+        checksum = router_checksum(model, stores)
+        fabric = connect(model, stores, options | {"rendezvous": seat}, checksum, stores[0].device)
+    try:
+        if fabric.world_size > 1:
+            keep_only(stores, fabric.group.held)
+    except BaseException as error:
+        fabric.give_up(error)
+        raise
+    install(model, stores, fabric, options)
+    return model
+
+
+def unshard(model: Model) -> Model:
+    """Give every rank all experts again, in place, and close the fabric. Collective.
+
+    The experts' gradients are dropped, and an optimizer's state for them no longer fits.
+    """
+    fabric = fabric_of(model)
+    fabric.recovery.repair()
+    with fabric.exchange.together("unshard"):
+        fabric.group.check_covered()
+        splits = split_parameters(model) if fabric.world_size > 1 else {}
+        whole = {weight: _gathered(weight.detach(), split, fabric) for weight, split in splits.items()}
+    for weight, data in whole.items():
+        weight.grad, weight.data = None, data
+    unpatch_model(model)
+    fabric.close()
+    return model
+
+
+def rank(model: nn.Module | Fabric) -> int:
+    return fabric_of(model).rank
+
+
+def world_size(model: nn.Module | Fabric) -> int:
+    return fabric_of(model).world_size
+
+
+def serve(model: nn.Module | Fabric) -> None:
+    """A barrier that serves this rank's experts while it waits. Call it before any torch.distributed collective."""
+    fabric = fabric_of(model)
+    if fabric.group.bad_banks():
+        fabric.recovery.repair()  # the others serve it, wherever they are
+    fabric.serve()
+
+
+def stats(model: nn.Module | Fabric) -> Stats:
+    return fabric_of(model).stats()
+
+
+def close(model: nn.Module | Fabric, error: BaseException | None = None) -> None:
+    """Serve until every rank is done with this model, then let go of it. A normal exit does the same.
+
+    With an `error`, go at once. The other ranks then raise RankLost with its text.
+    """
+    fabric_of(model).close(error)
+
+
+def connect(model: nn.Module, stores: Sequence[ExpertStore], options: Options, checksum: int, device: Any) -> Fabric:
+    shape = shape_of(stores)
+    settings = {
+        "the experts' class": sorted({type(store.module).__name__ for store in stores}),
+        "the number of expert layers": len(stores),
+        "the experts' width": sorted({store.width for store in stores}),
+        "the checksum of their weights (from one checkpoint, or one seed)": f"{checksum:08x}",
+    }
+    return Fabric(
+        shape.hidden,
+        shape.num_experts,
+        top_k_of(model, stores),
+        shape.dtype,
+        device=device,
+        settings=settings,
+        **options,
+    )
+
+
+def install(model: nn.Module, stores: Sequence[ExpertStore], fabric: Fabric, options: Options) -> None:
+    """The stores already hold only this rank's experts."""
+    RankRecovery(fabric, install_layers(model, stores, fabric, options)).watch_gpu(stores[0].device)
+    install_guards(model, stores, fabric)
+    _adopt(model, fabric)
+
+
+def _adopt(model: nn.Module, fabric: Fabric) -> None:
+    """Also for a module around one that is sharded already."""
+    if fabric.world_size > 1:
+        hide_experts_from_ddp(model)
+    for part in [part for part in model.modules() if part is model or isinstance(part, PreTrainedModel)]:
+        if not is_patched(part, "forward") and any(map(find_sharded, part.children())):
+            make_calls_whole(part, fabric)
+            if fabric.world_size > 1:
+                refuse_own_saving(part)
+
+
+def _gathered(weight: Tensor, split: Split, fabric: Fabric) -> Tensor:
+    own = split.by_expert(weight)
+    experts = [fabric.placement.experts[rank] for rank in fabric.members]
+    parts = [
+        own if rank == fabric.rank else own.new_empty(len(held), *own.shape[1:])
+        for rank, held in zip(fabric.members, experts, strict=True)
+    ]
+    fabric.exchange.share(parts)
+    whole = weight.new_empty(split.shape(weight.shape, fabric.num_experts))
+    for held, part in zip(experts, parts, strict=True):
+        split.by_expert(whole)[list(held)] = part
+    return whole

@@ -1,0 +1,128 @@
+"""The forward of one experts module of a sharded model."""
+
+import zlib
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fluidic_expert_fabric._core import Fabric, Options, is_serving
+from fluidic_expert_fabric._experts import (
+    ExpertStore,
+    adapters_in_effect,
+    check_wrappers,
+    factors_of,
+    our_ids,
+    unwrapped_name,
+    variant_of,
+    wrappers_from,
+)
+from fluidic_expert_fabric._model._adapters import adopt
+from fng import OutOfStep
+
+
+class ReserveBanks(Protocol):
+    def take_in(self, banks: Tensor) -> tuple[ExpertStore, Tensor]:
+        """`banks` [R, K] name an expert e that is in no parameter as B + e. Gives a store with all, and its banks."""
+        ...
+
+
+class ShardedLayer:
+    """It stands in for the forward of the store's module, which `block` calls.
+
+    Attributes:
+        options: those with which the model was sharded.
+        reserves: if set, it takes in a lost rank's experts when their rows arrive.
+        first_fingerprint: that of the experts which this rank was last given.
+    """
+
+    def __init__(self, store: ExpertStore, block: nn.Module, fabric: Fabric, options: Options) -> None:
+        self.store, self.fabric, self.options = store, fabric, options
+        self.reserves: ReserveBanks | None = None
+        self._block, self._name = block, unwrapped_name(store.name).rpartition(".")[2]
+        self._layer = fabric.layer(self._compute)
+        self._layer.serve_with(self._answer)
+        self.follow_table()
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        y: Tensor
+        # Only then can a graph hold the layer.
+        if torch.compiler.is_compiling() and self.fabric.max_tokens is not None and not self.wrappers():
+            y = self._layer.forward(*self._inputs(hidden_states, top_k_index, top_k_weights))
+        else:
+            y = self._outside_graphs(hidden_states, top_k_index, top_k_weights)
+        return y.to(hidden_states.dtype)
+
+    def wrappers(self) -> list[Any]:
+        """PEFT's, around the module now. It adds and removes them without telling us."""
+        module = self.store.module
+        outermost = self._block._modules.get(self._name, module)
+        return [] if outermost is module else wrappers_from(outermost)
+
+    def adopt(self, wrappers: list[Any]) -> None:
+        check_wrappers(wrappers, self.store)
+        for wrapper in wrappers:
+            adopt(wrapper, self.store, self.fabric)
+
+    def follow_table(self) -> None:
+        """Call it once the stacks hold the experts that the table gives this rank."""
+        self.store.held = self.fabric.group.held
+        self.adopt(self.wrappers())
+        self.first_fingerprint = self.fingerprint()
+
+    def fingerprint(self) -> int | None:
+        """Of a sample of the experts. None if it tells nothing: they are filled with one value, or have diverged."""
+        sample = torch.empty(0) if self.store.device.type == "meta" else self.store.sample(256).float().cpu()
+        return zlib.crc32(sample.numpy().tobytes()) if sample.isfinite().all() and len(sample.unique()) > 1 else None
+
+    @torch.compiler.disable
+    def _outside_graphs(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Any:
+        serving, wrappers = is_serving(self.store.module), self.wrappers()
+        try:
+            inputs = self._inputs(x, expert_ids, weights)
+            variant = variant_of(adapters_in_effect(wrappers)) if wrappers else 0
+        except Exception:
+            with self.fabric.call(serving):  # which tells the peers
+                raise
+        try:
+            return self._layer.in_one_call(*inputs, serving, variant)
+        except OutOfStep as error:
+            if wrappers:
+                error.add_note("A layer's variant is its active adapters. In step, activate the same on all ranks.")
+            raise
+
+    def _inputs(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        fabric = self.fabric
+        if (dtype := self.store.dtype) != fabric.dtype:
+            raise TypeError(
+                f"The model was sharded as {fabric.dtype} and is now {dtype}. "
+                "Cast it before sharding, or pass dtype= to from_pretrained."
+            )
+        expert_ids = our_ids(expert_ids, fabric.num_experts)
+        if (spare := fabric.top_k - expert_ids.shape[-1]) > 0:
+            expert_ids = nn.functional.pad(expert_ids, (0, spare), value=-1)
+            weights = nn.functional.pad(weights, (0, spare))
+        return x, expert_ids, weights
+
+    def _compute(self, rows: Tensor, banks: Tensor, weights: Tensor) -> Tensor:
+        """Rows in step, with this rank's own adapters."""
+        return self._run(self.store, (rows, banks, weights), None)
+
+    def _answer(self, rows: Tensor, banks: Tensor, weights: Tensor) -> Tensor:
+        """Served rows. The result must not depend on what this rank happens to be doing."""
+        store, variant = self.store, self.fabric.exchange.variant
+        if self.reserves is not None and banks.numpy().max(initial=-1) >= len(self.fabric.group.held):
+            store, banks = self.reserves.take_in(banks)
+        inputs, device = (rows, banks, weights), store.device
+        if not (device.type == "cpu" and rows.is_cpu):
+            inputs = rows.to(device), banks.to(device), weights.to(device)
+        if not torch.is_autocast_enabled(device.type):
+            return self._run(store, inputs, variant)
+        with torch.autocast(device.type, enabled=False):
+            return self._run(store, inputs, variant)
+
+    def _run(self, store: ExpertStore, inputs: tuple[Tensor, Tensor, Tensor], variant: int | None) -> Tensor:
+        wrappers = self.wrappers()
+        adapters = factors_of(wrappers, store, variant) if wrappers or variant else None
+        divisor = self.fabric.group.copies.divisor(inputs[0]) if torch.is_grad_enabled() else 1
+        return store.run(*inputs, adapters, divisor)

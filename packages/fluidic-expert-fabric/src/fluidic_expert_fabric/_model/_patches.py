@@ -1,0 +1,67 @@
+"""Every change that we make to another library's object, why no supported hook will do, and how it is undone.
+
+A patch sets an attribute of one instance. Its class and its config, which may be shared, stay as they are.
+"""
+
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+# Only these may be patched. Before you add one, look for a hook, and give its handle to `keep_hook`.
+REASONS = {
+    ("forward",): (
+        "transformers chooses the experts' code through a config, which other models may share and users may switch "
+        "back. PEFT has no hook in its wrapper. Around a model, torch's hooks see no exception, and PEFT skips them."
+    ),
+    ("generate",): "All its forward passes must be one serving call, and it has no hook at its start or its end.",
+    ("save_pretrained",): "It writes the config before it asks for the state dict, whose hook would come too late.",
+    ("named_modules",): "FSDP, DDP and their kin announce nothing, but each walks over the modules first.",
+    ("_apply",): "`to`, `half` and `share_memory` have no hook, and would move sealed memory.",
+    ("_ddp_params_and_buffers_to_ignore",): "DistributedDataParallel takes its exceptions from this attribute alone.",
+    ("ds_shape",): "PEFT takes the whole shape of a split parameter from this attribute alone.",
+    ("update_layer", "get_delta_weight"): "PEFT tells nobody when it adds or merges an adapter.",
+    ("_fluidic_agreed", "_fluidic_moved"): (
+        "Our own notes on a parameter. A table of them would need weak references, which torch's swap_tensors refuses."
+    ),
+    ("all_gather", "all_gather_object", "barrier", "broadcast", "broadcast_object_list", "get_world_size", "backend"): (
+        "Trainer, accelerate and callbacks call torch.distributed's functions by name. A back end of our own would not "
+        "do, since a process group cannot lose a rank. These last only while a method of fef.Trainer runs."
+    ),
+}
+_ALLOWED = {name for names in REASONS for name in names}
+# On the patched object. For each name, a tuple that holds its former value, or is empty if it had none.
+_FORMER, _HOOKS = "_fluidic_patches", "_fluidic_hooks"
+
+
+def patch(target: object, name: str, value: Any) -> None:
+    if name not in _ALLOWED:
+        raise KeyError(f"There is no reason to patch {name}. Use a hook, or add the reason to REASONS.")
+    attributes = vars(target)
+    attributes.setdefault(_FORMER, {}).setdefault(name, (attributes[name],) if name in attributes else ())
+    attributes[name] = value
+
+
+def is_patched(target: object, name: str) -> bool:
+    return name in vars(target).get(_FORMER, ())
+
+
+def restore(target: object) -> None:
+    """Undo all patches of this one object."""
+    attributes = vars(target)
+    for name, former in attributes.pop(_FORMER, {}).items():
+        attributes.pop(name, None)
+        if former:
+            (attributes[name],) = former
+
+
+def keep_hook(module: nn.Module, handle: RemovableHandle) -> None:
+    """For `unpatch_model` to remove."""
+    vars(module).setdefault(_HOOKS, []).append(handle)
+
+
+def unpatch_model(model: nn.Module) -> None:
+    for part in [*model.modules(), *model.parameters()]:
+        for handle in vars(part).pop(_HOOKS, ()):
+            handle.remove()
+        restore(part)

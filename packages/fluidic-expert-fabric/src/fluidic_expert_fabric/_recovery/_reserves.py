@@ -1,0 +1,96 @@
+"""Reserve banks, which take a lost rank's experts from the checkpoint when their rows first arrive."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from fluidic_expert_fabric._core import CheckpointError
+from fluidic_expert_fabric._experts import CheckedSource, ExpertStore
+from fluidic_expert_fabric._model import ShardedLayer, keep_hook
+from pim_hbm_bypass.torch import reserve_like
+
+
+class Fallback:
+    """The source from which the layers were loaded. It has a lost rank's experts only while none has changed.
+
+    Attributes:
+        trained: whether an expert has had a gradient. Another rank's may then differ from the source's.
+    """
+
+    def __init__(self, source: CheckedSource, layers: Sequence[ShardedLayer]) -> None:
+        self.source, self.trained = source, False
+        for layer in layers:
+            for stack in layer.store.stacks:
+                keep_hook(layer.store.module, stack.register_post_accumulate_grad_hook(self._note_gradient))
+
+    def check_unchanged(self, layer: ShardedLayer, skip: Collection[int] = ()) -> None:
+        """Raise unless this rank's experts of the layer equal the source's, so that the others' will too."""
+        _check_no_adapters(layer)
+        held = [expert for expert in layer.fabric.group.held if expert not in skip]
+        if self.trained or not all(self.source.matches(layer.store, expert) for expert in held):
+            raise CheckpointError(
+                "The experts have changed since they were loaded, so the checkpoint's would be wrong. Use replicas=2."
+            )
+
+    def _note_gradient(self, stack: Tensor) -> None:
+        self.trained = True
+
+
+class Reserves:
+    """One layer's. They follow its B banks, and take no memory or address space until an expert is missing."""
+
+    def __init__(self, layer: ShardedLayer, fallback: Fallback) -> None:
+        self._layer, self._fallback = layer, fallback
+        self._banks: _Banks | None = None
+
+    @property
+    def experts(self) -> list[int]:
+        """The expert in each reserve bank."""
+        return [] if self._banks is None else self._banks.experts
+
+    def clear(self) -> None:
+        self._banks = None
+
+    @torch.inference_mode(False)  # or only a call in that mode could fill the next reserve
+    @torch.no_grad()
+    def take_in(self, banks: Tensor) -> tuple[ExpertStore, Tensor]:
+        layer, first = self._layer, self._layer.store.banks
+        try:
+            _check_no_adapters(layer)
+            if self._banks is None:
+                self._fallback.check_unchanged(layer)
+                self._banks = _Banks(layer.store, layer.fabric.num_experts)
+            for expert in (banks[banks >= first].unique() - first).tolist():
+                if expert not in self._banks.experts:
+                    self._banks.add(expert, self._fallback.source.read(layer.store, expert))
+        except CheckpointError as error:
+            layer.fabric.exchange.grid.native.end_job(str(error))
+        return self._banks.store, self._banks.numbers[banks]
+
+
+class _Banks:
+    """`store` has the layer's banks and then the reserves. `numbers` gives its bank for B + e, and for the others."""
+
+    def __init__(self, store: ExpertStore, num_experts: int) -> None:
+        self.store, self._first = store, store.banks
+        self.experts: list[int] = []
+        # The last entry is for the bank -1.
+        self.numbers = torch.tensor([*range(self._first), *[-1] * (num_experts + 1)], device="cpu")
+        self._reserve, self._spares = reserve_like([stack.detach() for stack in store.stacks], num_experts)
+
+    def add(self, expert: int, buffers: Sequence[Tensor]) -> None:
+        try:
+            bank = self._reserve.take(expert)
+        except MemoryError:
+            torch.cuda.empty_cache()  # a reserve cannot use what torch keeps
+            bank = self._reserve.take(expert)
+        filled = [spare[bank].copy_(buffer) for spare, buffer in zip(self._spares, buffers, strict=True)]
+        self.store = self.store.with_spare(expert, filled)
+        self.numbers[self._first + expert] = self._first + len(self.experts)
+        self.experts.append(expert)
+
+
+def _check_no_adapters(layer: ShardedLayer) -> None:
+    if layer.wrappers():
+        raise CheckpointError("The lost experts have adapters, which are not in the checkpoint. Use replicas=2.")

@@ -1,0 +1,26 @@
+"""Gradients, optimizers' state, and keeping equal what several ranks hold."""
+
+from fluidic_expert_fabric._training._agreement import agreed, mark_agreed
+from fluidic_expert_fabric._training._gradients import clip_grad_norm_, prepare_step, sync_gradients
+from fluidic_expert_fabric._training._optimizers import (
+    bare_optimizer,
+    check_none_forgotten,
+    check_not_left_behind,
+    note_move,
+    state_by_expert,
+)
+from fluidic_expert_fabric._training._stacks import check_stacks
+
+__all__ = [
+    "agreed",
+    "bare_optimizer",
+    "check_none_forgotten",
+    "check_not_left_behind",
+    "check_stacks",
+    "clip_grad_norm_",
+    "mark_agreed",
+    "note_move",
+    "prepare_step",
+    "state_by_expert",
+    "sync_gradients",
+]

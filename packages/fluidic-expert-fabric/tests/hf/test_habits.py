@@ -1,0 +1,193 @@
+"""What users do to a whole model either works on a sharded one, or raises and names the remedy."""
+
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import fluidic_expert_fabric as fef
+from jobs import on_ranks, start_gloo
+from one_process import assert_matches, batch_of, mean_loss, pair, weights_of
+from tiny_models import tiny_model
+
+
+def with_lora(model):
+    return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["experts.down_proj"]))
+
+
+def train_under_ddp(rank):
+    start_gloo()
+    model, whole = pair()
+    for each, held in (model, range(4 * rank, 4 * rank + 4)), (whole, range(8)):
+        for layer in each.model.layers:
+            for stack in layer.mlp.experts.parameters():
+                stack.data[:] = (torch.tensor(held)[:, None, None] + 1) / 100
+    wrapped = DistributedDataParallel(model)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (wrapped, whole)]
+    for step in range(3):
+        wrapped(**batch_of(rank, step)).loss.backward()
+        mean_loss(whole, 2, step).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_matches(weights_of(model), model, weights_of(whole))
+
+
+def test_ddp_trains_as_one_process_does():
+    on_ranks(2, train_under_ddp)
+
+
+def wrap(rank, folder):
+    start_gloo()
+    model, _ = pair()
+    before = weights_of(model)
+    for wrapping, message in [
+        (lambda: DistributedDataParallel(nn.Sequential(model)), r"overwrite this rank's experts.*fef\.sync_gradients"),
+        (lambda: ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD), "Use a plain optimizer"),
+        (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1), r"Call fef\.clip_grad_norm_"),
+        (lambda: get_model_state_dict(model), r"Call fef\.save_pretrained"),
+        (lambda: fully_shard(model), 'ep_implementation="fluidic"'),
+        (lambda: fully_shard(model.model.layers[0]), 'ep_implementation="fluidic"'),
+        (lambda: FullyShardedDataParallel(model, device_id=torch.device("cpu")), 'ep_implementation="fluidic"'),
+        (
+            lambda: transformers.Trainer(
+                model, transformers.TrainingArguments(folder, use_cpu=True), train_dataset=[batch_of(0)]
+            ).train(),
+            r"Use fef\.Trainer",
+        ),
+    ]:
+        with pytest.raises(fef.FabricError, match=message):
+            wrapping()
+        torch.testing.assert_close(weights_of(model), before, rtol=0, atol=0)
+
+    adapted = with_lora(model)
+    before = {name: weight for name, weight in weights_of(adapted).items() if ".experts." in name}
+    with pytest.raises(fef.FabricError, match=r"through fef\.shard first"):
+        DistributedDataParallel(adapted)
+    DistributedDataParallel(fef.shard(adapted))(**batch_of(rank)).loss.backward()
+    assert all(torch.equal(adapted.get_parameter(name), weight) for name, weight in before.items())
+
+
+def test_a_wrapper_that_would_mix_up_the_experts_raises_before_any_weight_changes(tmp_path):
+    on_ranks(2, wrap, tmp_path)
+
+
+def save_as_usual(rank, folder):
+    model, _ = pair()
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    (folder / f"{rank}.pt").write_bytes(file.getvalue())
+    fef.serve(model)
+    before = weights_of(model)
+    model.load_state_dict(torch.load(folder / f"{rank}.pt"))
+    with pytest.raises(fef.FabricError, match="of another rank"):
+        model.load_state_dict(torch.load(folder / f"{1 - rank}.pt"))
+    with pytest.raises(fef.FabricError, match="of an unknown rank"):  # as from a safetensors file
+        model.load_state_dict(dict(torch.load(folder / "0.pt")))
+    torch.testing.assert_close(weights_of(model), before, rtol=0, atol=0)
+
+    for save in model.save_pretrained, model.model.save_pretrained, with_lora(model).save_pretrained:
+        with pytest.raises(fef.FabricError, match=r"only some of the experts.*fef\.save_pretrained"):
+            save(folder / str(rank))
+
+
+def test_saving_one_ranks_experts_as_if_they_were_all_raises(tmp_path):
+    on_ranks(2, save_as_usual, tmp_path)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def broadcast_everything(rank, folder):
+    start_gloo()
+    model, _ = pair()
+    for weight in model.parameters():
+        dist.broadcast(weight.data, 0)
+    for call in lambda: model(**batch_of(rank)), lambda: fef.save_pretrained(model, folder):
+        with pytest.raises(fef.FabricError, match="Ranks 0 and 1 now hold the same expert weights"):
+            call()
+
+
+def test_experts_that_a_broadcast_has_overwritten_neither_train_nor_are_saved(tmp_path):
+    on_ranks(2, broadcast_everything, tmp_path)
+
+
+def diverge(rank):
+    model, _ = pair()
+    stack = model.model.layers[0].mlp.experts.down_proj.data
+    stack.fill_(torch.nan)
+    for spoiled in stack[:0], stack[0]:
+        spoiled.fill_(torch.inf)
+        assert model(**batch_of(rank)).loss.isnan()
+
+
+def test_experts_that_have_diverged_on_all_ranks_are_not_taken_for_overwritten():
+    on_ranks(2, diverge)
+
+
+def forget_to_sync_in_bfloat16(rank):
+    model = fef.shard(tiny_model(initializer_range=0.02).bfloat16(), step_timeout=60)
+    model(**batch_of(rank)).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=1e-5).step()
+    with pytest.raises(fef.FabricError, match="dense weights of rank 1 differ"):
+        model(**batch_of(rank))
+
+
+def test_even_a_tiny_step_without_a_sync_raises():
+    on_ranks(2, forget_to_sync_in_bfloat16)
+
+
+def load_while_merged(rank, folder):
+    model = with_lora(pair()[0])
+    fef.save_pretrained(model, folder)
+    model.merge_adapter()
+    with pytest.raises(ValueError, match="Call unmerge_adapter first"):
+        fef.load_adapter(model, folder)
+
+
+def test_a_merged_adapter_is_not_overwritten(tmp_path):
+    on_ranks(2, load_while_merged, tmp_path)
+
+
+def drift_apart(rank, mistake):
+    model, _ = pair()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + 0.1 * (rank and mistake == "another rate"))
+    with pytest.raises(fef.FabricError, match=r"dense weights of rank 1 differ.*fef\.sync_gradients.*fef\.clip"):
+        for step in range(20):
+            model(**batch_of(rank, step)).loss.backward()
+            if mistake != "no sync":
+                fef.sync_gradients(model)
+            if mistake == "torch's clip":
+                nn.utils.clip_grad_norm_(list(model.parameters()), 1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("mistake", ["no sync", "torch's clip", "another rate"])
+def test_dense_weights_that_drift_apart_raise(mistake):
+    on_ranks(2, drift_apart, mistake)
+
+
+def differ(rank):
+    model, _ = pair()
+    with pytest.raises((fef.OutOfStep, fef.StepAborted), match=r"is in (sync_gradients|clip_grad_norm_), while"):
+        fef.sync_gradients(model) if rank else fef.clip_grad_norm_(model, 1)
+    with pytest.raises(fef.FabricError, match=r"is in a forward pass.*same number of batches"):
+        model(**batch_of(rank)) if rank else fef.unshard(model)
+    model.lm_head.requires_grad_(rank == 0)
+    with pytest.raises(fef.FabricError, match="freeze the same ones"):
+        model(**batch_of(rank))
+    model.lm_head.requires_grad_()
+    loss = model(**batch_of(rank)).loss
+    with pytest.raises(fef.OutOfStep, match="backward pass of a combine"):
+        loss.backward() if rank else fef.sync_gradients(model)
+
+
+def test_ranks_that_make_different_training_calls_all_raise():
+    on_ranks(2, differ)
