@@ -3,7 +3,7 @@
 import os
 import reprlib
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -14,7 +14,8 @@ from fng._address import LAST_OFFSET
 from fng._checks import check_count, check_seconds
 from fng._errors import FabricError, SetupError, describe
 from fng._rendezvous import Rendezvous
-from fng.transports import TRANSPORTS, Wiring, verbs
+from fng.transports import TRANSPORTS, verbs
+from fng.transports._wiring import Wiring
 from fng.transports.shm import SharedMemory
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Grid:
             with closing(SharedMemory(self.rank, size, options.sparse, host)) as memory:
                 try:
                     self._connect(memory, Wiring(meeting, memory, options.transport, options.peer_timeout))
-                    meeting.gather("linked", True, self._check_while_incomplete)
+                    meeting.gather("linked", True, self._watch_for_losses())
                 except BaseException as error:
                     # Said before the heap closes, so that peers report this and not a missing heap.
                     meeting.fail(error)
@@ -204,11 +205,18 @@ class Grid:
         self._native = _native.Grid(memory.heap, [wiring.ways[rank] for rank in ranks], self.rank, *patience)
         self.rdma = wiring.rdma
 
-    def _check_while_incomplete(self, linked: dict[int, Any]) -> None:
-        if len(linked) < self.world_size:
-            self.native.check()
-            if self.native.losses():
+    def _watch_for_losses(self) -> Callable[[dict[int, Any]], None]:
+        """A loss ends the job only if some rank has still not linked when the store is read after that loss."""
+        troubled = False
+
+        def watch(linked: dict[int, Any]) -> None:
+            nonlocal troubled
+            if troubled and len(linked) < self.world_size:
+                self.native.check()
                 self.native.end_job("Start the job again.")
+            troubled = self.native.ended() or self.native.losses() > 0
+
+        return watch
 
 
 def _whole_lines(size: int) -> int:

@@ -2,6 +2,9 @@
 
 import os
 import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -163,3 +166,34 @@ def test_works_before_and_after_init_process_group():
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
         fng.GridOptions(**options)
+
+
+def test_a_rank_that_is_lost_after_all_have_linked_does_not_end_the_job_for_one_that_is_slow_to_see_it():
+    looked, gone = threading.Event(), threading.Event()
+
+    class Store(fng.MemoryStore):
+        def set(self, key, value):
+            assert not key.endswith("linked/2") or looked.wait(60)
+            super().set(key, value)
+
+        def get(self, key):
+            value = super().get(key)
+            if key.endswith("linked/2") and threading.current_thread().name == "rank 1" and not looked.is_set():
+                looked.set()
+                assert gone.wait(60)
+                time.sleep(0.3)  # for its heartbeat thread to hear of it
+            return value
+
+    store = Store()
+
+    def run(rank):
+        threading.current_thread().name = f"rank {rank}"
+        with fng.Grid(fng.Rendezvous(store, rank, 3), 64, fng.GridOptions(step_timeout=60, survive=True)) as grid:
+            if rank == 0:
+                grid.leave(RuntimeError("A stand-in for a crash."))
+                return gone.set()
+            grid.signal(fng.address(3 - rank, 0), 1)
+            return grid.wait(0, 1, source=3 - rank)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(3))) == [None, 1, 1]
