@@ -20,10 +20,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-__all__ = ["ALIGNMENT", "copies", "from_jax", "to_jax", "to_torch"]
+__all__ = ["copies", "from_jax", "to_jax", "to_torch"]
 
 # XLA uses memory in place only if it starts at a multiple of this.
-ALIGNMENT = 64
+_ALIGNMENT = 64
 _WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex128)
 
 
@@ -68,8 +68,8 @@ def to_jax(tensor: Tensor, *, copy: bool | None = None) -> jax.Array:
     if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
         _unavoidable(copy, "its values do not lie in order", "Call .contiguous()")
         copy = True
-    elif tensor.data_ptr() % ALIGNMENT:
-        _unavoidable(copy, f"it does not start at a multiple of {ALIGNMENT} bytes", "Call .clone()")
+    elif tensor.data_ptr() % _ALIGNMENT:
+        _unavoidable(copy, f"it does not start at a multiple of {_ALIGNMENT} bytes", "Call .clone()")
         copy = True
     if copy:
         tensor = tensor.clone(memory_format=torch.contiguous_format)

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 
 from fng._errors import FabricError, SetupError
 
-__all__ = ["free_port", "job_variables", "launched", "report_failure", "run_job", "store_file", "store_variable"]
+__all__ = ["job_variables", "launched", "report_failure", "run_job"]
 
 # The pipe on which a rank tells the process that started it of its error.
 _ERRORS_FD = "FNG_ERRORS_FD"

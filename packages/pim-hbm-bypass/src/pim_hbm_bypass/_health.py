@@ -42,7 +42,7 @@ class Health:
         # Replaced and never changed, so readers need no lock.
         self._faults: dict[tuple[int, int | None], Change] = {}
         self._log: deque[Change] = deque(maxlen=_LOG_LENGTH)
-        self._version = 0
+        self._changes = 0
 
     def mark(self, rank: int, state: State, reason: str, expert: int | None = None) -> bool:
         """Set the state of a rank, or of its bank of `expert`, and return whether that changed anything.
@@ -64,7 +64,7 @@ class Health:
             self._faults = faults
             self._log.append(change)
             # Last, so that whoever sees the new version also sees the new state.
-            self._version += 1
+            self._changes += 1
         return True
 
     def state(self, rank: int, expert: int | None = None) -> State:
@@ -77,7 +77,7 @@ class Health:
     @property
     def version(self) -> int:
         """The number of changes so far. Read it before building a table, and build again once it differs."""
-        return self._version
+        return self._changes
 
     @property
     def faults(self) -> tuple[Change, ...]:

@@ -91,7 +91,7 @@ class Scrubber:
                 self._rest()
 
     def _condemn(self, expert: int, pieces: tuple[Piece, ...], piece: Piece) -> None:
-        with self._seal._lock:
+        with self._seal._banks_lock:
             # The bank may have been removed, sealed anew or repaired while it was read.
             if self._seal._banks.get(expert) is not pieces or self._seal._matches(piece):
                 return

@@ -24,7 +24,7 @@ class Seal:
         # One call that runs outside the GIL.
         self._digest = require("xxhash", needed_by="seal").xxh3_64_intdigest
         # Held to change the banks, and by a scrubber while it condemns one, so that it never condemns a removed one.
-        self._lock = threading.Lock()
+        self._banks_lock = threading.Lock()
         self._banks: dict[int, tuple[Piece, ...]] = {}
         self._seconds: dict[int, float] = {}
 
@@ -45,29 +45,29 @@ class Seal:
         start = time.thread_time()
         found = [self._digest(memory) for _, memory in cuts]
         pieces = tuple(Piece(*cut, digest) for cut, digest in zip(cuts, digests or found, strict=True))
-        with self._lock:
+        with self._banks_lock:
             self._banks[expert], self._seconds[expert] = pieces, time.thread_time() - start
 
     def remove(self, expert: int) -> None:
         """Forget a bank, if it is sealed. Call it before the bank is changed on purpose, or freed."""
-        with self._lock:
+        with self._banks_lock:
             self._banks.pop(expert, None)
             self._seconds.pop(expert, None)
 
     @property
     def experts(self) -> tuple[int, ...]:
-        with self._lock:
+        with self._banks_lock:
             return tuple(self._banks)
 
     @property
     def nbytes(self) -> int:
-        with self._lock:
+        with self._banks_lock:
             return sum(len(piece.memory) for pieces in self._banks.values() for piece in pieces)
 
     @property
     def hash_seconds(self) -> float:
         """The processor time that sealing took, and so about what one check of all banks takes."""
-        with self._lock:
+        with self._banks_lock:
             return sum(self._seconds.values())
 
     def checksum(self, expert: int) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -36,14 +36,18 @@ class CheckpointFiles:
         }
         self.checksum = checksum_of(self.tensors)
 
-    def check_unchanged(self, tensors: Iterable[Lazy]) -> None:
-        """Raise if a file of these tensors has been rewritten, replaced or removed."""
-        for path in {path for each in tensors for path in each.paths}:
-            if _stamp_of(path) != self._stamps[path]:
-                raise CheckpointError(
-                    f"The checkpoint has changed on disk since it was loaded ({path}). Leave it alone while a job "
-                    "runs, or use replicas=2."
-                )
+    def read(self, stored: Lazy) -> Tensor:
+        """Raises if its file has been rewritten, replaced or removed."""
+        try:
+            return stored[...]
+        finally:
+            # Afterwards, so that it covers the read, and explains a failed one.
+            for path in stored.paths:
+                if _stamp_of(path) != self._stamps[path]:
+                    raise CheckpointError(
+                        f"The checkpoint has changed on disk since it was loaded ({path}). Leave it alone while a job "
+                        "runs, or use replicas=2."
+                    )
 
 
 class CheckpointSource:
@@ -79,35 +83,25 @@ class CheckpointSource:
         self._sort(with_scales(files.tensors, fp8_block), stacks, num_experts)
 
     def read(self, layer: ExpertStore, expert: int) -> list[Tensor]:
-        entries, dtype = self._entries(layer, expert), layer.dtype
-        try:
-            return self._buffers(layer, entries, lambda stored: stored[...].to(dtype))
-        finally:
-            # Afterwards, so that it covers the read, and explains a failed one.
-            self._files.check_unchanged(entry.stored for entry in entries)
+        return self._buffers(layer, expert, lambda stored: self._files.read(stored).to(layer.dtype))
 
     def check_fits(self, layer: ExpertStore, expert: int) -> None:
         """Raise what `read` would for a wrong shape, and read nothing."""
-        self._buffers(layer, self._entries(layer, expert), shape_only)
+        self._buffers(layer, expert, shape_only)
 
-    def _entries(self, layer: ExpertStore, expert: int) -> list[Entry]:
-        found: dict[str, Entry] = {}
-        for name in layer.full_names:
-            found |= {
-                each.key: each._replace(stored=each.stored.take([expert])) for each in self._stacked.get(name, ())
-            }
-            found |= {each.key: each for each in self._single.get((name, expert), ())}
-        return list(found.values())
-
-    def _buffers(self, layer: ExpertStore, entries: list[Entry], read: Callable[[Lazy], Tensor]) -> list[Tensor]:
-        try:
-            found = dict(self.conversion.convert(entries, read))
-        except (RuntimeError, ValueError) as error:
-            raise _misshapen(layer.name, f"cannot be joined ({error})") from error
+    def _buffers(self, layer: ExpertStore, expert: int, read: Callable[[Lazy], Tensor]) -> list[Tensor]:
+        buffers = []
         for name, stack in zip(layer.full_names, layer.stacks, strict=True):
-            if name not in found or found[name].shape != (1, *stack.shape[1:]):
-                raise _misshapen(name, "are incomplete or do not have the config's shape")
-        return [found[name][0] for name in layer.full_names]
+            entries = [each._replace(stored=each.stored.take([expert])) for each in self._stacked.get(name, ())]
+            entries += self._single.get((name, expert), ())
+            try:
+                found = dict(self.conversion.convert(entries, read))[name]
+            except (KeyError, RuntimeError, ValueError) as error:
+                raise _misshapen(name, f"they cannot be joined ({error})") from error
+            if found.shape != (needed := (1, *stack.shape[1:])):
+                raise _misshapen(name, f"one expert would have the shape {list(found.shape)}, not {list(needed)}")
+            buffers.append(found[0])
+        return buffers
 
     def _sort(self, tensors: Mapping[str, Lazy], stacks: set[str], num_experts: int) -> None:
         unseen = set(stacks)
@@ -150,7 +144,10 @@ def _check_complete(absent: list[str], numbered: Mapping[tuple[str, str, int], s
 
 
 def _misshapen(name: str, reason: str) -> CheckpointError:
-    return CheckpointError(f"The checkpoint's tensors for {name} {reason}. Download or copy the model again.")
+    return CheckpointError(
+        f"The checkpoint's tensors for {name} are incomplete or do not have the config's shape: {reason}. "
+        "Check the config, or download or copy the model again."
+    )
 
 
 def _stamp_of(path: str) -> object:

@@ -51,7 +51,7 @@ class Buckets:
 
     def next_call(self, layer: int = 0) -> tuple[int, int]:
         """Take it before any check, so that a process which skips a call is seen to be ahead."""
-        return next(self.tower._calls), layer
+        return next(self.tower._call_numbers), layer
 
     def forward(
         self,
@@ -65,7 +65,7 @@ class Buckets:
     ) -> tuple[np.ndarray, list[Piece]]:
         """`call` is from `next_call`."""
         tower, placement = self.tower, experts.gate_up.placement
-        tables = placement, tower._health(healthy, placement, len(experts.gate_up.array))
+        tables = placement, tower._checked_health(healthy, placement, len(experts.gate_up.array))
         results, pieces = [], []
         for tokens, bucket in self.split(self._most_in_a_process(len(x), call)):
             each = -(-bucket // len(tower.mesh.local_devices))

@@ -47,7 +47,7 @@ class FngFabricShardingTower:
         self._devices = mesh.devices if mesh.axis_names == self._axes else mesh.devices.T
         settings = {"the mesh": [[device.id for device in row] for row in self._devices], "buckets": config.buckets}
         self._ranks = Ranks(list(self._devices.flat), config.heap_bytes, config.grid_options, settings)
-        self._calls = itertools.count()  # of all its adapters
+        self._call_numbers = itertools.count()  # of all its adapters
         self._threads = max(1, len(os.sched_getaffinity(0)) // mesh.size)
         self._passes_by_activation: dict[Activation, Passes] = {}
         self._padded = jax.jit(self._pad_and_run, static_argnums=0)
@@ -80,7 +80,7 @@ class FngFabricShardingTower:
             isinstance(placement, np.ndarray) and sorted(placement) != list(range(len(gate_up)))
         ):
             raise ValueError(f"placement must hold each integer from 0 to {len(gate_up) - 1} once.")
-        healthy = self._health(healthy, placement, len(gate_up))
+        healthy = self._checked_health(healthy, placement, len(gate_up))
         tokens = (self._put(each, self.tokens, self.mesh.size) for each in (x, expert_ids, weights))
         stacks = (self._put(each, self.experts, self._devices.shape[1]) for each in (gate_up, down))
         y: Array = self._padded(activation, *tokens, *stacks, placement, healthy)
@@ -113,7 +113,7 @@ class FngFabricShardingTower:
             self._passes_by_activation[activation] = Passes(self.mesh, self._axes, self._ranks, layer)
         return self._passes_by_activation[activation]
 
-    def _health(self, healthy: Any, placement: Any, slots: int) -> Any:
+    def _checked_health(self, healthy: Any, placement: Any, slots: int) -> Any:
         """As [replicas, columns]. Where it is known now, a column with experts and no healthy device raises."""
         if healthy is None:
             return np.ones(self._devices.shape, bool)

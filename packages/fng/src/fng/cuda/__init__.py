@@ -1,13 +1,12 @@
 """The CUDA launcher, and device memory. Importing it needs neither a GPU nor CuPy."""
 
-from fng.cuda._compile import Compiled, compile_source, cupy_cuda
+from fng.cuda._compile import compile_source, cupy_cuda
 from fng.cuda._driver import DriverError, capability, synchronize
 from fng.cuda._launch import Kernel, Stream, launch, launch_on_rows, row_geometry, row_macros
 from fng.cuda._memory import AddressRange
 
 __all__ = [
     "AddressRange",
-    "Compiled",
     "DriverError",
     "Kernel",
     "Stream",

@@ -7,6 +7,18 @@ from torch import Tensor
 
 from fng.cuda import Stream
 
+__all__ = [
+    "Event",
+    "bytes_at",
+    "current_stream",
+    "index_of",
+    "is_capturing",
+    "is_gpu",
+    "is_vouched_for",
+    "pinned",
+    "vouch_for",
+]
+
 
 def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"

@@ -12,7 +12,7 @@ from pathlib import Path
 from fng import _native
 from fng._errors import Absent, SetupError, Unusable
 
-__all__ = ["RAISE_LOCK_LIMIT", "Endpoint", "Gid", "Port", "choose", "find_ports", "locked_bytes", "numa_node"]
+__all__ = ["RAISE_LOCK_LIMIT", "Endpoint", "Port", "choose", "find_ports"]
 
 DEVICES = Path("/sys/class/infiniband")
 RAISE_LOCK_LIMIT = (

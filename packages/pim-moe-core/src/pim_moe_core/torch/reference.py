@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+__all__ = ["combine", "matmul", "moe", "route", "swiglu", "up"]
+
 
 def swiglu(rows: Tensor) -> Tensor:
     gate, up = rows.chunk(2, dim=-1)

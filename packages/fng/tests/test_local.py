@@ -1,0 +1,56 @@
+"""Starting the ranks of a job on this machine."""
+
+import gc
+import os
+import sys
+
+import psutil
+import pytest
+
+import fng
+from fng.local import report_failure, run_job
+
+SCRIPT = """
+import os, pathlib, signal, sys, time
+from fng.local import launched, report_failure
+rank = int(os.environ["RANK"])
+assert launched()
+exec(sys.argv[1])
+"""
+
+
+def run(line, **options):
+    run_job([sys.executable, "-c", SCRIPT, line], 3, **options)
+
+
+def test_each_rank_gets_its_seat(tmp_path):
+    run(f"pathlib.Path({str(tmp_path)!r}, str(rank)).write_text(os.environ['WORLD_SIZE'])")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"0": "3", "1": "3", "2": "3"}
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("sys.exit(3)", "Rank 1 exited with status 3"),
+        ("signal.raise_signal(9)", "Rank 1 was ended by signal 9"),
+        ("report_failure('Grüße\\nzwei')", "^Grüße\nzwei$"),
+    ],
+)
+def test_the_first_failure_ends_all_and_leaves_no_process_or_file(failure, message):
+    gc.collect()  # or it might close an earlier test's files meanwhile
+    before = set(psutil.Process().children()), len(os.listdir("/proc/self/fd"))
+    with pytest.raises(fng.FabricError, match=message):
+        run(f"{failure} if rank == 1 else None; time.sleep(1000)")
+    assert (set(psutil.Process().children()), len(os.listdir("/proc/self/fd"))) == before
+
+
+def test_only_a_spare_rank_may_be_killed():
+    run("rank == 2 and signal.raise_signal(9)", spare=[2])
+    with pytest.raises(fng.FabricError, match="Rank 2 was ended"):
+        run("rank == 2 and signal.raise_signal(9)", spare=[1])
+
+
+def test_a_command_that_cannot_start_and_a_process_that_nobody_started():
+    with pytest.raises(fng.SetupError, match="Cannot start 2 ranks"):
+        run_job(["/no/such/program"], 2)
+    assert not report_failure("Nobody listens.")
