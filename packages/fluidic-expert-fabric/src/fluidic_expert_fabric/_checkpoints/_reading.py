@@ -57,7 +57,19 @@ class StoredTensor:
             return os.pread(file.fileno(), min(count, math.prod(self.shape) * self.dtype.itemsize), self.offset)
 
     def __getitem__(self, everything: EllipsisType) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        return self.read()
+
+    def read(self, into: Tensor | None = None) -> Tensor:
+        """Into that tensor's memory if it has the stored layout, and else into new memory."""
+        if (
+            into is not None
+            and (into.shape, into.dtype) == (self.shape, self.dtype)
+            and into.is_cpu
+            and into.is_contiguous()
+        ):
+            tensor = into
+        else:
+            tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         if tensor.numel():
             rows = self.rows or [0]
             with open(self.path, "rb") as file:

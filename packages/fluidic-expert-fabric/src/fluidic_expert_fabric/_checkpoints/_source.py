@@ -1,10 +1,13 @@
 """A model's safetensors files as a source of experts, whichever way they name them."""
 
+import functools
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fluidic_expert_fabric._checkpoints._conversion import Conversion, Entry, shape_only
@@ -36,10 +39,10 @@ class CheckpointFiles:
         }
         self.checksum = checksum_of(self.tensors)
 
-    def read(self, stored: Lazy) -> Tensor:
+    def read(self, stored: Lazy, dtype: torch.dtype, into: Tensor | None) -> Tensor:
         """Raises if its file has been rewritten, replaced or removed."""
         try:
-            return stored[...]
+            return (stored.read(into) if isinstance(stored, StoredTensor) else stored[...]).to(dtype)
         finally:
             # Afterwards, so that it covers the read, and explains a failed one.
             for path in stored.paths:
@@ -82,26 +85,33 @@ class CheckpointSource:
         self._single: dict[tuple[str, int], list[Entry]] = defaultdict(list)
         self._sort(with_scales(files.tensors, fp8_block), stacks, num_experts)
 
-    def read(self, layer: ExpertStore, expert: int) -> list[Tensor]:
-        return self._buffers(layer, expert, lambda stored: self._files.read(stored).to(layer.dtype))
+    def read(self, layer: ExpertStore, expert: int, into: Sequence[Tensor] = ()) -> list[Tensor]:
+        buffers = []
+        for name, stack, bank in itertools.zip_longest(layer.full_names, layer.stacks, into):
+            entries = self._entries(name, expert)
+            # A converter must not get the bank as its input, since it may return a view of it.
+            direct = bank is not None and [each.pattern for each in entries] == [None]
+            read = functools.partial(self._files.read, dtype=stack.dtype, into=bank[None] if direct else None)
+            buffers.append(self._converted(name, stack, entries, read))
+        return buffers
 
     def check_fits(self, layer: ExpertStore, expert: int) -> None:
         """Raise what `read` would for a wrong shape, and read nothing."""
-        self._buffers(layer, expert, shape_only)
-
-    def _buffers(self, layer: ExpertStore, expert: int, read: Callable[[Lazy], Tensor]) -> list[Tensor]:
-        buffers = []
         for name, stack in zip(layer.full_names, layer.stacks, strict=True):
-            entries = [each._replace(stored=each.stored.take([expert])) for each in self._stacked.get(name, ())]
-            entries += self._single.get((name, expert), ())
-            try:
-                found = dict(self.conversion.convert(entries, read))[name]
-            except (KeyError, RuntimeError, ValueError) as error:
-                raise _misshapen(name, f"they cannot be joined ({error})") from error
-            if found.shape != (needed := (1, *stack.shape[1:])):
-                raise _misshapen(name, f"one expert would have the shape {list(found.shape)}, not {list(needed)}")
-            buffers.append(found[0])
-        return buffers
+            self._converted(name, stack, self._entries(name, expert), shape_only)
+
+    def _entries(self, name: str, expert: int) -> list[Entry]:
+        stacked = [each._replace(stored=each.stored.take([expert])) for each in self._stacked.get(name, ())]
+        return [*stacked, *self._single.get((name, expert), ())]
+
+    def _converted(self, name: str, stack: Tensor, entries: list[Entry], read: Callable[[Lazy], Tensor]) -> Tensor:
+        try:
+            found = dict(self.conversion.convert(entries, read))[name]
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise _misshapen(name, f"they cannot be joined ({error})") from error
+        if found.shape != (needed := (1, *stack.shape[1:])):
+            raise _misshapen(name, f"one expert would have the shape {list(found.shape)}, not {list(needed)}")
+        return found[0]
 
     def _sort(self, tensors: Mapping[str, Lazy], stacks: set[str], num_experts: int) -> None:
         unseen = set(stacks)

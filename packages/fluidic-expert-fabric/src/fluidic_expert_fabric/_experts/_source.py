@@ -1,6 +1,5 @@
 """Where an expert's weights come from. Loading, failover and repair all read them in this one way."""
 
-import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
@@ -18,8 +17,8 @@ _READERS = 4
 class ExpertSource(Protocol):
     """A checkpoint, or the peers that hold a copy."""
 
-    def read(self, layer: ExpertStore, expert: int) -> list[Tensor]:
-        """The expert's buffers, on the CPU and in the layer's dtype."""
+    def read(self, layer: ExpertStore, expert: int, into: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The expert's buffers, on the CPU and in the layer's dtype. They may be those of `into`, to spare a copy."""
         ...
 
 
@@ -30,8 +29,8 @@ class CheckedSource:
         self._source = source
         self._checksums: dict[tuple[str, int], int] = {}
 
-    def read(self, layer: ExpertStore, expert: int) -> list[Tensor]:
-        buffers = self._source.read(layer, expert)
+    def read(self, layer: ExpertStore, expert: int, into: Sequence[Tensor] = ()) -> list[Tensor]:
+        buffers = self._source.read(layer, expert, into)
         checksum = _checksum(buffers)
         if self._checksums.setdefault((layer.name, expert), checksum) != checksum:
             raise CheckpointError(
@@ -49,13 +48,17 @@ class CheckedSource:
 
 def fill(layer: ExpertStore, source: ExpertSource) -> None:
     """Read every expert that the layer holds into its bank. No more than a few are in memory twice."""
-    held = range(layer.banks) if layer.held is None else layer.held
+
+    # The one mode that may write to every tensor. A thread does not inherit the caller's.
+    @torch.inference_mode()
+    def read_in(expert: int) -> None:
+        banks = layer.buffers(expert)
+        for bank, buffer in zip(banks, source.read(layer, expert, banks), strict=True):
+            if buffer.data_ptr() != bank.data_ptr():
+                bank.copy_(buffer)
+
     with ThreadPoolExecutor(_READERS) as pool:
-        for start in range(0, len(held), _READERS):
-            experts = held[start : start + _READERS]
-            for expert, buffers in zip(experts, pool.map(functools.partial(source.read, layer), experts), strict=True):
-                for bank, buffer in zip(layer.buffers(expert), buffers, strict=True):
-                    bank.copy_(buffer)
+        list(pool.map(read_in, range(layer.banks) if layer.held is None else layer.held))
 
 
 def _checksum(buffers: Sequence[Tensor]) -> int:

@@ -22,7 +22,7 @@ class ReplicaSource:
         self._layer = len(fabric.exchange.handlers)
         fabric.exchange.handlers.append(self._send)
 
-    def read(self, layer: ExpertStore, expert: int) -> list[Tensor]:
+    def read(self, layer: ExpertStore, expert: int, into: Sequence[Tensor] = ()) -> list[Tensor]:
         likes = enumerate(layer.buffers(expert), self._stacks.index((layer, 0)))
         return [self._fetch(expert, stack, like.nbytes).view(like.dtype).view(like.shape) for stack, like in likes]
 
