@@ -22,6 +22,20 @@ def pytest_configure():
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Run only the first case of each test that is marked quick.")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        first = {}
+        for item in items:
+            if item.get_closest_marker("quick"):
+                first.setdefault(item.nodeid.partition("[")[0], item)
+        items[:] = first.values()
+
+
 def pytest_runtest_setup():
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)  # so that no test depends on chance, or on those before it

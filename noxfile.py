@@ -1,4 +1,4 @@
-"""Every check of the project. `uv run nox` runs them all, and `uv run nox -s fng -- -k grid` a part."""
+"""Every check of the project. `uv run nox` runs them all, and `uv run nox -s quick` the main ones."""
 
 import glob
 import os
@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -17,30 +18,32 @@ nox.options.allow_parallel = True
 nox.options.parallel = 2
 # The longest start early, so that both lanes end together.
 nox.options.sessions = [
-    "lint",
-    "fng",
-    "rdma-short",
     "fluidic-expert-fabric",
+    "lint",
     "integration",
     "pim-moe-core",
+    "fng",
     "types",
     "pim-hbm-bypass",
+    "heartbeats",
+    "rdma-short",
 ]
 
+TOP = "fluidic-expert-fabric"
 # With the extras that their tests need.
-PACKAGES = {
+LOWER_PACKAGES = {
     "fng": ["jax", "nixl", "torch"],
     "pim-hbm-bypass": ["nvml", "torch"],
     "pim-moe-core": ["jax", "torch"],
-    "fluidic-expert-fabric": ["jax", "nixl", "peft", "plot"],
 }
+PACKAGES = [*LOWER_PACKAGES, TOP]
 WITH_CUDA_KERNELS = {"fng", "pim-moe-core"}
-VERBS_TESTS = ["packages/fng/tests/test_conformance.py", "packages/fng/tests/test_verbs.py"]
+VERBS_TESTS = [f"packages/fng/tests/transports/test_{stem}.py" for stem in ("conformance", "verbs")]
 SANITIZERS = {"asan": "address", "ubsan": "undefined", "tsan": "thread"}
 # The tests that reach most native code in the least time.
 SANITIZED_TESTS = {
-    "fng": ["exchange", "exchange_gradients", "sharing", "damaged_headers", "conformance", "cuda_gpudirect"],
-    "pim-moe-core": ["routing", "moe", "gradients"],
+    "fng": ["exchange", "transports/test_conformance.py", "cuda/test_cuda_gpudirect.py"],
+    "pim-moe-core": [f"for_torch/test_{stem}.py" for stem in ("routing", "moe", "gradients")],
 }
 
 
@@ -50,8 +53,13 @@ def sync(session: nox.Session, *arguments: str) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     # A thread that spins would take the core that the other lane needs.
     session.env["OMP_WAIT_POLICY"] = "passive"
-    variables = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
+    variables = {} if session.venv_backend == "none" else {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
     session.run_install("uv", "sync", "--no-default-groups", "--quiet", *arguments, env=variables, external=True)
+
+
+def use_workspace(session: nox.Session, *groups: str) -> None:
+    """Add to the environment in which `uv run` has started nox, and in which Python compiles torch only once."""
+    sync(session, "--inexact", *(f"--group={group}" for group in groups), *["--extra=cuda13"] * finds_gpu())
 
 
 def finds_gpu() -> bool:
@@ -59,46 +67,77 @@ def finds_gpu() -> bool:
     return "GPU 0" in (listing or "")
 
 
-@nox.session
+def lint_commands() -> list[list[str]]:
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "*.cpp", "*.h", "*.cu", "*.cuh"]
+    native = subprocess.check_output(listing, text=True).split()
+    return [["ruff", "check"], ["ruff", "format", "--check"], ["clang-format", "--dry-run", "-Werror", *native]]
+
+
+@nox.session(venv_backend="none")
 def lint(session: nox.Session) -> None:
     """ruff on all Python, and clang-format on C++ and CUDA."""
-    sync(session, "--only-group", "lint")
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "*.cpp", "*.h", "*.cu", "*.cuh"]
-    session.run("clang-format", "--dry-run", "-Werror", *subprocess.check_output(listing, text=True).split())
+    use_workspace(session, "lint")
+    for command in lint_commands():
+        session.run(*command, log=False)
 
 
-@nox.session
+@nox.session(venv_backend="none")
 def types(session: nox.Session) -> None:
     """mypy on the source."""
-    sync(session, "--group", "types")
+    use_workspace(session, "types")
     session.run("mypy")
+
+
+@nox.session(venv_backend="none")
+def quick(session: nox.Session) -> None:
+    """Lint, types, the rules of the design, and one path through each feature. It needs no model, root or QEMU."""
+    use_workspace(session, "lint", "types", "test", "cuda-compile")
+    folders = [f"packages/{TOP}/tests", "integration_tests", *(f"packages/{each}/tests" for each in LOWER_PACKAGES)]
+    # Apart, since the first test of a run decides what all its ranks have imported already.
+    tests = [["pytest", "-q", "--quick", folder, *session.posargs] for folder in folders]
+
+    def run(command: list[str]) -> None:
+        output = session.run(*command, env={"HF_HUB_OFFLINE": "1"}, silent=True, log=False)
+        session.log(f"{' '.join(command[:4])}: {str(output).strip().rpartition(chr(10))[2] or 'passed'}")
+
+    with ThreadPoolExecutor(2) as lanes:
+        list(lanes.map(run, [*lint_commands(), tests[0], ["mypy"], *tests[1:]]))
+
+
+def install_alone(session: nox.Session, package: str) -> None:
+    groups = ["test", "cuda-compile"] if package in WITH_CUDA_KERNELS else ["test"]
+    sync(session, *(f"--only-group={group}" for group in groups), "--inexact")
+    sync(session, "--package", package, *(f"--extra={extra}" for extra in LOWER_PACKAGES[package]), "--inexact")
 
 
 def add_package_session(package: str) -> None:
     def tests(session: nox.Session) -> None:
-        groups = ["test", "cuda-compile"] if package in WITH_CUDA_KERNELS else ["test"]
-        sync(session, *(f"--only-group={group}" for group in groups), "--inexact")
-        sync(session, "--package", package, *(f"--extra={extra}" for extra in PACKAGES[package]), "--inexact")
-        session.run("pytest", f"packages/{package}/tests", f"packages/{package}/README.md", *session.posargs)
+        use_workspace(session, "test") if package == TOP else install_alone(session, package)
+        paths = f"packages/{package}/tests", f"packages/{package}/README.md"
+        session.run("pytest", "-m", "not rdma and not heartbeats", *paths, *session.posargs)
 
     tests.__doc__ = f"The tests of {package}, with only it and the packages below it installed."
-    # fng's tests of heartbeats have deadlines of a second, so they run alone.
-    nox.session(tests, name=package, allow_parallel=package != "fng")
+    nox.session(tests, name=package, venv_backend="none" if package == TOP else None)
 
 
 for name in PACKAGES:
     add_package_session(name)
 
 
-@nox.session
+@nox.session(venv_backend="none", allow_parallel=False)
+def heartbeats(session: nox.Session) -> None:
+    """The tests of fng in which a live rank has a second or two for its heartbeat. Nothing runs beside them."""
+    use_workspace(session, "test")
+    session.run("pytest", "-m", "heartbeats and not rdma", "packages/fng/tests", *session.posargs)
+
+
+@nox.session(venv_backend="none")
 def integration(session: nox.Session) -> None:
     """All four packages together: the command, a pretrained model, and the docs' examples. On a GPU if there is one."""
     has_gpu, arguments = finds_gpu(), [each for each in session.posargs if each != "--require-gpu"]
     if not has_gpu and arguments != session.posargs:
         session.error("--require-gpu was given, but nvidia-smi lists no GPU.")
-    sync(session, "--group=test", "--group=bench", *["--extra=cuda13"] * has_gpu)
+    use_workspace(session, "test", "bench")
     if has_gpu:
         session.run("tools/test-gpu", external=True)
     session.run("pytest", "integration_tests", "README.md", "docs", *arguments)
@@ -111,7 +150,7 @@ def rdma(session: nox.Session) -> None:
     # Apart, since the first test of a run decides what all its ranks have imported already.
     run_on_verbs(session, "rdma", *VERBS_TESTS)
     # On a mock card. It also builds the emulated kernels, for which the virtual machine is too slow.
-    session.run("pytest", "packages/fng/tests/test_cuda_gpudirect.py")
+    session.run("pytest", "packages/fng/tests/cuda/test_cuda_gpudirect.py")
     run_on_verbs(session, "rdma", "integration_tests/test_rdma.py")
 
 
@@ -132,7 +171,7 @@ def run_on_verbs(session: nox.Session, marks: str, *files: str) -> None:
             if os.geteuid() != 0:
                 session.skip("There is no RDMA card. On Debian, first run: sudo tools/with-soft-roce --install")
             session.run(*machine, "--install", external=True, silent=True)
-    session.run("pytest", "-m", marks, "packages/fng/tests/test_verbs_abi.py")
+    session.run("pytest", "-m", marks, "packages/fng/tests/transports/test_verbs_abi.py")
     # Every import is slow on an emulated CPU, so pytest loads only the plug-in that it needs.
     pytest = [
         os.path.abspath(f"{session.bin}/pytest"),
@@ -173,8 +212,8 @@ def add_sanitizer_session(name: str) -> None:
         options += ":ignore_noninstrumented_modules=1:report_thread_leaks=0" * (name == "tsan")
         variables = [f"LD_PRELOAD={' '.join(preload)}", f"{name.upper()}_OPTIONS={options}", "OMP_NUM_THREADS=2"]
         try:
-            for package, stems in SANITIZED_TESTS.items():
-                files = [f"packages/{package}/tests/test_{stem}.py" for stem in stems]
+            for package, paths in SANITIZED_TESTS.items():
+                files = [f"packages/{package}/tests/{path}" for path in paths]
                 # TSan before GCC 14 cannot start where addresses are as random as recent kernels make them.
                 command = "setarch", "-R", "env", *variables, f"{session.bin}/pytest", "-q", "-k", "not nixl"
                 session.run(*command, *files, *session.posargs, external=True)

@@ -1,6 +1,7 @@
 """The project's own source and manual, for the tests of its design."""
 
 import ast
+import functools
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -10,6 +11,7 @@ PACKAGES = ["fng", "pim_hbm_bypass", "pim_moe_core", TOP, "fluidic_cli"]
 FOLDERS = ["_core", "_experts", "_model", "_training", "_recovery", "_checkpoints", "_hf", "_jax"]
 
 
+@functools.cache
 def modules():
     """The tree of every source file, by its dotted name. A package's is called `package.__init__`."""
     found = {

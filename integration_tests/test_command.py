@@ -30,6 +30,7 @@ def test_demo_joins_a_torchrun_job():
     assert all(timing["ratio"] == timing["peer_seconds"] / timing["seconds"] for timing in result["timings"])
 
 
+@pytest.mark.quick
 def test_generate_equals_plain_transformers(tiny_folder):
     prompt = '-"Grüße" {{ 1 }} $HOME\n日本'
     words = "generate", tiny_folder, f"--prompt={prompt}", "--max-new-tokens", 12, "--ranks", 3, "--json"
@@ -143,6 +144,7 @@ def test_a_rank_that_never_arrives_is_reported_once(present):
     assert "did not join within 2 s" in done.stderr
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

@@ -8,6 +8,8 @@ import pytest
 
 from sources import FOLDERS, PACKAGES, TOP, folder_of, modules, parsed
 
+pytestmark = pytest.mark.quick
+
 # How transformers names the experts' weights, and the flags that give their layout.
 LAYOUT = re.compile(r"(gate_up|up|down)_proj|_scale_inv|is_transposed|is_concatenated|has_bias|post_expert_norm")
 KNOW_THE_LAYOUT = {f"{TOP}._experts._store", f"{TOP}._experts._fp8", f"{TOP}._checkpoints._fp8"}

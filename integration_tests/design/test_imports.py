@@ -8,6 +8,8 @@ import pytest
 
 from sources import FOLDERS, PACKAGES, ROOT, TOP, exports_of, folder_of, imports_of, modules, parsed
 
+pytestmark = pytest.mark.quick
+
 # From the bottom up.
 NATIVE_FOLDERS = ["transports", "grid", "exchange", "xla"]
 

@@ -2,7 +2,11 @@
 
 import re
 
+import pytest
+
 from sources import ROOT, TOP, exports_of, modules, pages, parsed
+
+pytestmark = pytest.mark.quick
 
 
 def exported(trees):

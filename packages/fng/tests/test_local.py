@@ -28,6 +28,7 @@ def test_each_rank_gets_its_seat(tmp_path):
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"0": "3", "1": "3", "2": "3"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("failure", "message"),
     [

@@ -4,6 +4,7 @@ import torch
 from pim_hbm_bypass.torch import banks_of, empty_like_stack
 
 
+@pytest.mark.quick
 def test_each_bank_points_at_its_matrix():
     stack, spare = torch.zeros(6, 4, 3, dtype=torch.bfloat16), torch.zeros(1, 4, 3, dtype=torch.bfloat16)
     banks = banks_of([stack[1::2], stack[:0], spare])

@@ -12,6 +12,7 @@ from pim_hbm_bypass import GpuReserve
 from pim_hbm_bypass.torch import banks_of, reserve_like
 
 
+@pytest.mark.quick
 def test_a_bank_has_memory_only_while_taken_and_keeps_its_address():
     stack = torch.randn(2, 24, 40, device=DEVICE).mT
     with emulator.counting_memory() as memory:

@@ -10,6 +10,7 @@ from pim_hbm_bypass import Change, Health, Placement, State, flip_bit, inject_fa
 HEALTHY, DEGRADED, LOST = State
 
 
+@pytest.mark.quick
 def test_a_bank_is_no_healthier_than_its_rank():
     health = Health(2)
     health.mark(0, DEGRADED, "slow")

@@ -69,6 +69,7 @@ def driver(monkeypatch):
     assert driver.users == driver.event_sets == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("field", "value", "state", "reason"),
     [

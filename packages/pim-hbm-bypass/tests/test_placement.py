@@ -10,6 +10,7 @@ def test_remainder_goes_to_the_first_ranks():
     assert Placement.even(2, 3).experts == ((0,), (1,), ())
 
 
+@pytest.mark.quick
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.integers(1, 400), st.integers(1, 70))
 def test_every_expert_has_exactly_one_bank(experts, ranks):

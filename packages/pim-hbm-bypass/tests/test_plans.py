@@ -49,6 +49,7 @@ def failing(ranks, rank, state=State.LOST, expert=None):
     return health
 
 
+@pytest.mark.quick
 def test_drain_moves_only_that_rank_s_experts_and_restore_takes_a_share_back():
     drained, moves = drain(Placement.even(6, 3), 1)
     assert (drained.experts, drained.drained) == (((0, 1, 2), (), (4, 5, 3)), (1,))
@@ -85,6 +86,7 @@ def test_repair_reads_the_nearest_copy_or_else_the_checkpoint():
     assert repair(placement, failing(3, 1)).moves == (Move(0, -1, -1, 1), Move(1, -1, 0, 1))
 
 
+@pytest.mark.quick
 def test_rebalance_splits_the_hot_experts():
     placement, load = Placement.even(8, 2), [100] * 4 + [1] * 4
     moved, moves = rebalance(placement, load)

@@ -39,6 +39,7 @@ def test_equal_hosts_give_balanced_ranks(hosts, each, replicas):
         assert max(map(len, placement.experts)) - min(map(len, placement.experts)) <= 1
 
 
+@pytest.mark.quick
 def test_gating_prefers_healthy_and_then_near():
     placement, health = Placement([[0], [0], [0], []], hosts=[0, 0, 1, 1]), Health(4)
     assert placement.candidates(1, health) == [(1, 0, 2)]

@@ -10,6 +10,7 @@ from pim_hbm_bypass.torch import banks_of, reserve_like
 MIB = 1 << 20
 
 
+@pytest.mark.quick
 def test_a_bank_takes_memory_only_from_its_first_write_until_it_is_freed():
     weights, process = b"\x01" * (64 * MIB), psutil.Process()
     start = process.memory_info().rss

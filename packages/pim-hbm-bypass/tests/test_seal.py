@@ -49,6 +49,7 @@ def test_tensors_are_sealed_where_they_lie():
         assert (sealed.experts, sealed.intact(7), sealed.intact(2)) == ((7, 2), True, False)
 
 
+@pytest.mark.quick
 def test_a_flipped_bit_is_found_and_repaired_into_a_reserve():
     placement, health, found = Placement.even(3, 2, replicas=2), Health(2), queue.Queue()
     replica = torch.randn(3, 8, 4)

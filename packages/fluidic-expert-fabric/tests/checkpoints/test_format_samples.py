@@ -54,6 +54,7 @@ def open_samples(rank):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_version_1_still_opens(ranks):
     on_ranks(ranks, open_samples)

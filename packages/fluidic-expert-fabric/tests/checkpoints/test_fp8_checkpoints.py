@@ -33,6 +33,7 @@ def load_and_compare(rank, folder, reference):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("ranks", "block", "reference", "options"),
     [
@@ -75,6 +76,7 @@ def test_config_keywords_and_a_missing_dtype_work_with_fp8(tmp_path):
     assert_holds_its_share(model, AutoModelForCausalLM.from_pretrained(tmp_path / "plain", num_hidden_layers=1))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [

@@ -42,6 +42,7 @@ def assert_loads_as(folder, **changes):
     assert_identical(AutoModelForCausalLM.from_pretrained(folder).state_dict(), tiny_model(**changes).state_dict())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("before", "after"), [({}, {}), ({}, SHARDS), (SHARDS, {}), (SHARDS, SHARDS)])
 def test_every_moment_of_a_save_shows_one_whole_checkpoint(before, after, tmp_path, monkeypatch):
     folder, model, moments = tmp_path / "model", sharded(**NEW), []
@@ -109,6 +110,7 @@ def save_new(rank, folder):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("victims", "function", "count", "is_saved"),
     [

@@ -110,6 +110,7 @@ def load_each(rank, folder, changes):
     return results
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("saving", "loading", "changes"),
     [(3, 2, {}), (3, 1, {"num_local_experts": 2, "dtype": torch.bfloat16}), (1, 3, {"num_local_experts": 2})],
@@ -200,6 +201,7 @@ def refuse_to_load(rank, folder):
     fef.close(model)
 
 
+@pytest.mark.quick
 def test_a_bad_file_on_one_rank_changes_no_state_on_any(tmp_path):
     def save(name, make=optim.Adam, seed=0, **changes):
         model = sharded(**changes)

@@ -49,6 +49,7 @@ def load_and_save(rank, folder, family, changes):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize(
     ("family", "ranks", "changes", "settings"),

@@ -45,6 +45,7 @@ def save_and_load_again(rank, folder, family, changes, keywords):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "ranks", "changes", "keywords"),
     [
@@ -209,6 +210,7 @@ def refuse_to_load(rank, folder):
     fef.close(model)
 
 
+@pytest.mark.quick
 def test_a_bad_checkpoint_on_one_rank_changes_no_weight_on_any(tmp_path):
     for name, ((family, changes), _) in OTHER_MODELS.items():
         tiny_model(family, **changes).save_pretrained(tmp_path / name)

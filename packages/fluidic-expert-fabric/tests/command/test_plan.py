@@ -28,6 +28,7 @@ def plan(tmp_path, capsys):
     return run
 
 
+@pytest.mark.quick
 def test_replicas_on_three_hosts(plan):
     report = plan("--hosts 3 --replicas 2 --memory 80GB --json")
     assert report["experts"] == [[0, 1, 2, 3, 4, 5], [0, 1, 2, 6, 7], [3, 4, 5, 6, 7]]
@@ -52,6 +53,7 @@ def test_training_and_ranks_that_share_a_host(plan):
     assert "No number of hosts is enough" in plan("--hosts 20 --memory 10GB")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "llama4_text"])
 def test_sizes_equal_those_of_the_real_model(plan, family):
     model = tiny_model(family, tie_word_embeddings=True)

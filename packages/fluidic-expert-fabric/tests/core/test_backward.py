@@ -52,6 +52,7 @@ def idle_rank(rank, input_gradient):
         torch.testing.assert_close(experts.local, [stack[fabric.local_experts] for stack in stacks])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("input_gradient", [True, False])
 def test_a_rank_that_receives_nothing_trains_with_zero_gradients(input_gradient):
     on_ranks(2, idle_rank, input_gradient)
@@ -106,6 +107,7 @@ def under_autocast(rank, dtype, tolerance):
             layer(*inputs)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2**-5), (torch.float16, 2**-8)], ids=str)
 def test_rows_travel_in_the_dtype_of_autocast(dtype, tolerance):
     on_ranks(2, under_autocast, dtype, tolerance)
@@ -146,6 +148,7 @@ def checkpointed(rank, as_layer, reentrant, max_tokens, options):
                 torch.testing.assert_close(ours, eager, rtol=0, atol=1e-5 * max(1, eager.abs().max().item()))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("as_layer", "reentrant", "max_tokens", "options"),
     [

@@ -26,6 +26,7 @@ def unused_slots(rank):
         return batch.banks.tolist(), batch.weights.tolist(), fabric.stats()
 
 
+@pytest.mark.quick
 def test_unused_slots_reach_no_expert():
     (banks_0, weights_0, stats_0), (banks_1, weights_1, stats_1) = on_ranks(2, unused_slots)
     assert (banks_0, weights_0) == ([[0, -1], [-1, 3]], [[0.5, 0], [0, 0.5]])
@@ -86,6 +87,7 @@ def bad_input_on_rank_1(rank):
         check_every_way(fabric, good)
 
 
+@pytest.mark.quick
 def test_bad_input_is_named_leaves_no_peer_waiting_and_the_job_goes_on():
     on_ranks(3, bad_input_on_rank_1)
 
@@ -97,6 +99,7 @@ def hot_experts(rank, capacity):
         return batch.banks.flatten().bincount().tolist(), sum(fabric.stats().rows_per_expert)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("capacity", [64, 5, 1])
 def test_hot_experts_get_every_row_however_small_the_heap(capacity):
     assert on_ranks(4, hot_experts, capacity) == [([256, 256], 3 * 512)] + [([], 0)] * 3
@@ -119,6 +122,7 @@ def placed(rank, experts, table):
         return fabric.local_experts.tolist()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("experts", "table", "expected"),
     [

@@ -20,6 +20,7 @@ def test_a_fabric_works_at_each_limit_and_refuses_more(name, most):
         assert torch.equal(fabric.combine(batch.rows, batch), x) and torch.equal(batch.banks, ids)
 
 
+@pytest.mark.quick
 def test_too_many_ranks_or_slots_are_refused_before_any_memory_is_taken():
     with pytest.raises(ValueError, match="from 1 to 1024"):
         fng.Rendezvous(fng.MemoryStore(), 0, 1025)

@@ -75,6 +75,7 @@ def test_every_family_equals_eager_on_two_ranks():
     on_ranks(2, shard_every_family)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", HOOKED)
 def test_family_equals_eager_in_one_process(family):
     seen = set()
@@ -91,6 +92,7 @@ def test_family_equals_eager_in_one_process(family):
     assert seen == set(HOOKED[family])
 
 
+@pytest.mark.quick
 def test_the_docs_list_every_family():
     page = (Path(__file__).parents[4] / "docs" / "families.md").read_text()
     section = page.partition("## On the experts hook")[2].partition("\n## ")[0]
@@ -107,6 +109,7 @@ def unusual_layout(rank, family, changes, options):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "ranks", "changes", "options"),
     [
@@ -175,6 +178,7 @@ def test_unusual_layout_in_half_precision(family, autocast):
     assert_same_gradients(gradients_of(sharded), gradients_of(block), tolerance=5e-2)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "settings", "culprit"),
     [

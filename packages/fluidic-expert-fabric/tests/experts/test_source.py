@@ -36,12 +36,14 @@ def reload_one(rank, folder, family):
     return read / sum(buffer.nbytes for buffer in store.buffers(0))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"], ids=["a tensor each", "stacked"])
 def test_reloading_one_expert_reads_only_that_one(tmp_path, family):
     tiny_model(family, intermediate_size=4096, num_hidden_layers=1).save_pretrained(tmp_path)
     assert 1 <= on_ranks(2, reload_one, tmp_path, family, doomed=[1])[0] < 1.1
 
 
+@pytest.mark.quick
 def test_a_bank_is_compared_by_the_checksum_of_its_first_read(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     model = fef.from_pretrained(tmp_path, device="cpu")
@@ -52,6 +54,7 @@ def test_a_bank_is_compared_by_the_checksum_of_its_first_read(tmp_path):
     assert [source.matches(store, expert) for expert in range(8)] == [expert != 5 for expert in range(8)]
 
 
+@pytest.mark.quick
 def test_a_file_that_changed_under_its_old_time_and_size_is_found_by_the_checksum(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     model, file = fef.from_pretrained(tmp_path, device="cpu"), tmp_path / "model.safetensors"

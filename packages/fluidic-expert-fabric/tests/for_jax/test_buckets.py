@@ -14,6 +14,7 @@ from meshes import adapter_of, arrays_for, assert_close, compiles, expected_for,
 from pim_moe_core.jax import plain_moe
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("experts", [8, 5, 2])
 def test_any_count_equals_the_reference_and_a_long_batch_is_split(experts):
     adapter = adapter_of(2, 4, buckets=(6, 16))

@@ -89,6 +89,7 @@ def test_logits_gradients_and_tokens_equal_the_unpatched_models(family, devices,
         assert ours <= 2 * theirs, name
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -129,6 +130,7 @@ def test_training_follows_the_unpatched_model_while_a_device_fails(sizes):
     assert (stack.shared, sample is None) == (not sizes, not sizes)
 
 
+@pytest.mark.quick
 def test_fp8_experts_equal_their_converted_weights():
     plain = tiny_model("deepseek_v3", moe_intermediate_size=24).requires_grad_(False)
     model = copy.deepcopy(plain)

@@ -38,6 +38,7 @@ def check(layer, arrays, tolerance=1e-5):
     assert_close(jitted(layer, *arrays), expected, tolerance)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shape", [(1, 1), (1, 8), (2, 4), (8, 1), (8, 2)], ids=str)
 def test_results_and_gradients_equal_the_reference(shape):
     check(tower_of(*shape).moe, arrays_for())
@@ -93,6 +94,7 @@ def test_several_layers_in_one_program(how):
         assert_close(jitted(ours, *arrays), expected)
 
 
+@pytest.mark.quick
 def test_health_and_placement_are_data_and_a_replica_answers():
     tower, (*tokens, gate_up, down) = tower_of(2, 4), arrays_for()
     expected, order = expected_for(arrays_for()), np.array([5, 2, 7, 0, 1, 6, 3, 4], np.int32)

@@ -38,6 +38,7 @@ def train_split(rank, folder, family, sizes):
     assert fabric.stats().bytes_sent > 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("ranks", "family", "sizes"),
     [

@@ -41,6 +41,7 @@ def train_under_ddp(rank):
     assert_matches(weights_of(model), model, weights_of(whole))
 
 
+@pytest.mark.quick
 def test_ddp_trains_as_one_process_does():
     on_ranks(2, train_under_ddp)
 
@@ -76,6 +77,7 @@ def wrap(rank, folder):
     assert all(torch.equal(adapted.get_parameter(name), weight) for name, weight in before.items())
 
 
+@pytest.mark.quick
 def test_a_wrapper_that_would_mix_up_the_experts_raises_before_any_weight_changes(tmp_path):
     on_ranks(2, wrap, tmp_path)
 
@@ -99,6 +101,7 @@ def save_as_usual(rank, folder):
             save(folder / str(rank))
 
 
+@pytest.mark.quick
 def test_saving_one_ranks_experts_as_if_they_were_all_raises(tmp_path):
     on_ranks(2, save_as_usual, tmp_path)
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -32,6 +32,7 @@ def load_and_compare(rank, folder, keywords):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_loaded_model_equals_plain_transformers(family, ranks, tmp_path):
@@ -57,6 +58,7 @@ def bytes_read_by_loading(rank, folder):
     return bytes_read() - before
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
 def test_a_rank_reads_only_its_own_experts(family, tmp_path):
     tiny_model(family, intermediate_size=4096).save_pretrained(tmp_path)
@@ -135,6 +137,7 @@ def load_damaged(rank, folders, message):
         load(folders[0].with_name("damaged"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_checkpoint_on_one_rank_or_both_raises_on_all(damage, tmp_path):
     folders = [tmp_path / "whole", tmp_path / "damaged"]

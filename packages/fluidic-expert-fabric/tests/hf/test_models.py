@@ -26,6 +26,7 @@ def down_of(model):
     return next(name for name, _ in model.model.layers[-1].named_parameters() if name.endswith("experts.down_proj"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("banks", [[8], [4, 4], [3, 3, 2]], ids=len)
 def test_sharded_model_equals_plain_transformers(family, banks):
@@ -38,6 +39,7 @@ def test_a_models_own_activation_is_called():
     on_ranks(2, shard_and_compare, "mixtral", {"hidden_act": "gelu"})
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", FAMILIES)
 def test_experts_implementation_in_one_process(family, tmp_path):
     whole = tiny_model(family)
@@ -91,6 +93,7 @@ def evaluate_on_rank_0(rank):
     fef.close(model)
 
 
+@pytest.mark.quick
 def test_one_rank_works_while_the_others_serve():
     on_ranks(3, evaluate_on_rank_0)
 

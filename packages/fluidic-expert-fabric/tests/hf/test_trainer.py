@@ -178,6 +178,7 @@ def batches(tmp_path_factory):
     return on_ranks(3, batches_of_an_undisturbed_run, tmp_path_factory.mktemp("undisturbed"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("victim", "where"),
     [(0, "backward"), (0, "callback"), (1, "_clip_grad_norm"), (0, "evaluation"), (0, "save_to_json")],

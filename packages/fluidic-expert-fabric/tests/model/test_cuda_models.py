@@ -33,6 +33,7 @@ def load_and_compare(rank, folder, family, experts, options):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "ranks", "experts", "options"),
     [

@@ -93,6 +93,7 @@ def train_and_save(rank, family, shard_first, folder):
     fef.close(loaded)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
 @pytest.mark.parametrize("shard_first", [True, False], ids=["shard first", "PEFT first"])
 def test_adapters_train_as_in_one_process_and_are_saved_whole(family, shard_first, tmp_path):
@@ -116,6 +117,7 @@ def serve_train_and_merge(rank, family, shard_first, config, changes):
     fef.close(model)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("ranks", "family", "shard_first", "config", "changes"),
     [
@@ -192,6 +194,7 @@ def each_its_own_adapters(rank):
     fef.close(model, caught.value)
 
 
+@pytest.mark.quick
 def test_served_rows_get_their_owners_adapters_and_a_difference_in_step_raises():
     on_ranks(4, each_its_own_adapters)
 

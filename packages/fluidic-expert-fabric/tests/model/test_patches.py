@@ -33,12 +33,14 @@ def use_and_unshard(rank, folder):
     assert outline(fef.unshard(model)) == outline(plain)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
 def test_an_unsharded_model_keeps_no_trace(tmp_path, family):
     tiny_model(family).save_pretrained(tmp_path)
     on_ranks(2, use_and_unshard, tmp_path)
 
 
+@pytest.mark.quick
 def test_an_attribute_gets_its_first_value_back_and_a_patch_needs_a_reason():
     module = torch.nn.Identity()
     module.forward = abs

@@ -60,6 +60,7 @@ def lose_a_rank_inside_a_layer(rank, table, victim, how):
         return fabric.stats().lost_ranks
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("table", "victim", "how", "expected"),
     [
@@ -146,6 +147,7 @@ def train_through_a_kill(rank, victim, where, folder):
     return history
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("victim", "where"), [(1, "the first forward"), (0, "forward"), (2, "backward"), (0, "sync")])
 def test_training_drops_one_step_goes_on_and_saves(tmp_path, victim, where):
     left = tuple(sorted({0, 1, 2} - {victim}))

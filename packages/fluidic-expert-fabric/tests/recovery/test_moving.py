@@ -63,6 +63,7 @@ def train_with_moves(rank, family, replicas, lora, kind, folder):
     torch.testing.assert_close(weights_of(fef.unshard(model)), weights_of(whole), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "replicas", "lora", "kind"),
     [("mixtral", 1, False, "AdamW"), ("gpt_oss", 2, False, "SGD"), ("mixtral", 2, True, "AdamW")],
@@ -132,6 +133,7 @@ def rebalance_a_layer(rank):
         return [*counts, rows()]
 
 
+@pytest.mark.quick
 def test_rebalance_follows_the_load_and_the_health():
     (skewed, even, relieved), (idle, _, degraded) = on_ranks(2, rebalance_a_layer)
     assert (skewed, idle) == (256, 0)

@@ -48,6 +48,7 @@ def serve_through_kills(rank, folder, plain, victims):
     return reloaded
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "victims", "lost"),
     [("mixtral", [0, 2], {0, 1, 2, 6, 7}), ("gpt_oss", [1], {3, 4, 5}), ("llama4_text", [2], {6, 7})],
@@ -84,6 +85,7 @@ def refuse_to_reload(rank, folder, change):
     return caught.value.ranks, caught.value.experts, str(caught.value)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("change", "message"),
     [

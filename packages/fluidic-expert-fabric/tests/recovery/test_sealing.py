@@ -59,6 +59,7 @@ def flip_and_go_on(rank, folder, options, origin):
     assert reasons(model) == repaired * (rank == 1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "options", "origin"),
     [
@@ -158,6 +159,7 @@ def change_sealed_experts(rank):
     assert stack.grad.any() and not fef.fabric_of(model).health.log
 
 
+@pytest.mark.quick
 def test_sealed_experts_take_adapters_and_refuse_to_change():
     on_ranks(2, change_sealed_experts)
 

@@ -39,6 +39,7 @@ def forget_one(rank, folder):
     assert fef.move(model, SWAPPED, stepped) == SWAPPED
 
 
+@pytest.mark.quick
 def test_a_move_refuses_to_leave_state_behind_that_has_stepped_or_was_loaded(tmp_path):
     on_ranks(2, forget_one, tmp_path)
 
@@ -70,6 +71,7 @@ def leave_one_behind(rank, folder, table):
         assert not any(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("table", [SWAPPED, UNEVEN], ids=["as many experts", "another number"])
 def test_state_that_a_move_could_not_see_raises_before_it_is_used(tmp_path, table):
     on_ranks(2, leave_one_behind, tmp_path, table)

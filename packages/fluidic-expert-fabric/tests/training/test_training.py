@@ -85,6 +85,7 @@ def train_with_each_optimizer(rank, family):
     return [train_sharded(rank, family, optimizer) for optimizer in OPTIMIZERS]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_twenty_steps_equal_one_process(family, ranks):
@@ -169,6 +170,7 @@ def clip_known_gradients(rank):
         fef.clip_grad_norm_(model, 1, error_if_nonfinite=True)
 
 
+@pytest.mark.quick
 def test_the_clip_counts_each_expert_and_each_dense_weight_once():
     on_ranks(2, clip_known_gradients)
 

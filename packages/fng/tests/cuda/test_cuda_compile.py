@@ -37,6 +37,7 @@ def compilations(monkeypatch):
     return calls
 
 
+@pytest.mark.quick
 @needs_nvrtc
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -56,6 +56,7 @@ def compare_with_the_host(rank, hosts, by_rank, dtype=torch.float32, width=8):
     return ours.gpudirect_ranks, ours.staged_bytes > 0, " ".join(record.getMessage() for record in warnings)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("switches", "dtype", "width"),
     [

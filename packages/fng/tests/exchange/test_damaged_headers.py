@@ -51,6 +51,7 @@ def test_the_handwritten_header_is_a_good_one():
     assert dispatch_against({}) == 1
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "changes",
     [

@@ -26,6 +26,7 @@ def step(exchange, seed, tokens):
     assert torch.equal(exchange.combine(exchange.handlers[0](*received), receipt), x * (keys >= 0).sum(1, True))
 
 
+@pytest.mark.quick
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.integers(0, 40), min_size=1, max_size=5),
@@ -140,6 +141,7 @@ def random_program(rank, seed):
     return exchange.grid.lost
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("ranks", "seed"), [(2, 1), (3, 2), (3, 3), (5, 4)])
 def test_any_mix_of_calls_gives_the_right_sums(ranks, seed):
     assert run_ranks(ranks, random_program, seed) == [()] * ranks

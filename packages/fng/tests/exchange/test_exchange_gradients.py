@@ -12,6 +12,7 @@ from fng.torch import combine, dispatch, launcher_rendezvous
 from seats import on_threads
 
 
+@pytest.mark.quick
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.integers(0, 40), min_size=1, max_size=5),

@@ -10,6 +10,7 @@ from exchanges import open_exchange
 from seats import on_threads
 
 
+@pytest.mark.quick
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.sampled_from([0, 1, 33, 1000, 4099]), min_size=1, max_size=5),

@@ -15,6 +15,7 @@ from fng import bridge
 jax.config.update("jax_num_cpu_devices", 4)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.bool], ids=str)
 @pytest.mark.parametrize("shape", [(16, 32), (1, 5), (), (3, 1, 2)], ids=str)
 def test_both_sides_see_the_same_memory(dtype, shape):
@@ -87,6 +88,7 @@ def mixed(library, pair, index, scale=1):
     return {"value": library.sin(a @ b)[index] * scale, "best": a.argmax(1), "same": b}
 
 
+@pytest.mark.quick
 @jax.enable_x64(True)
 def test_gradients_equal_torchs_own():
     results = []

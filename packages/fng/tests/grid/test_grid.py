@@ -45,6 +45,7 @@ def test_rows_past_32_bit_offsets():
     run_ranks(2, write_far_rows)
 
 
+@pytest.mark.quick
 def test_one_process_holds_many_ranks():
     def rank(seat):
         with fng.Grid(seat, 1024) as grid:
@@ -105,6 +106,7 @@ def interrupt_wait(rank):
             grid.wait(0, 1, source=1)
 
 
+@pytest.mark.quick
 def test_ctrl_c_ends_a_wait_and_the_peers_learn_of_it():
     run_ranks(2, interrupt_wait)
 

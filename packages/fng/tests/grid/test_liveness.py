@@ -21,6 +21,7 @@ def hold_the_gil(rank):
         return grid.lost
 
 
+@pytest.mark.heartbeats
 def test_heartbeats_need_no_gil():
     assert run_ranks(2, hold_the_gil) == [(), ()]
 
@@ -42,10 +43,12 @@ def pause_everyone(rank):
         return grid.lost
 
 
+@pytest.mark.heartbeats
 def test_ctrl_z_of_the_whole_job_loses_nobody():
     assert run_ranks(2, pause_everyone) == [(), ()]
 
 
+@pytest.mark.quick
 def test_a_leavers_reason_reaches_all_even_when_cut_inside_a_character():
     def rank(seat):
         with fng.Grid(seat, 64) as grid:

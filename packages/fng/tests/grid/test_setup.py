@@ -41,6 +41,7 @@ def test_ranks_that_we_start_meet_without_the_network():
     assert all(run_ranks(2, count_sockets, True))
 
 
+@pytest.mark.quick
 def test_a_different_setting_is_named_with_both_values():
     def rank(seat):
         with pytest.raises(fng.SetupError, match=r"differ in colour: rank [01] has 'red' and rank 2 has 'blue'"):

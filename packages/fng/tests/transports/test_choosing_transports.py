@@ -118,6 +118,7 @@ def test_the_lock_limit_is_blamed_only_where_it_may_be_the_cause(monkeypatch):
     assert "ulimit -l" not in verbs._remedy("Cannot make a queue pair: Operation not supported.", 4096)
 
 
+@pytest.mark.quick
 def test_auto_shares_memory_inside_a_host_and_says_nothing_without_a_card(caplog):
     hosts, expected = (
         "abab",
@@ -257,6 +258,7 @@ def pull_the_cable(rank, open_grid):
         return grid.transports[1 - rank], caught.value.ranks
 
 
+@pytest.mark.heartbeats
 def test_a_pulled_cable_raises_on_both_hosts(tmp_path):
     with two_hosts() as hosts:
         assert over("auto", tmp_path, 2, pull_the_cable, hosts=hosts) == [("nixl", (1,)), ("nixl", (0,))]

@@ -56,6 +56,7 @@ def pass_around(rank, open_grid):
         return grid.options.transport, grid.transports
 
 
+@pytest.mark.quick
 @pytest.mark.long
 def test_a_signal_comes_after_its_payload(run):
     for rank, (asked, got) in enumerate(run(pass_around)):
@@ -195,6 +196,7 @@ def lose_rank_0(rank, open_grid, how, peer_timeout):
         return caught.value.ranks, grid.lost, str(caught.value)
 
 
+@pytest.mark.heartbeats
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "pauses"])
 def test_every_survivor_names_the_lost_rank(run, deadline, how):
     peer_timeout, reason = (1000, ". See its output") if how == signal.SIGKILL else (deadline, "no heartbeat for")
@@ -215,6 +217,7 @@ def go_on_without_rank_0(rank, open_grid, peer_timeout):
         return grid.lost, grid.read(64, 100)
 
 
+@pytest.mark.heartbeats
 def test_survivors_still_reach_each_other_after_a_kill(run, deadline):
     expected = [None, ((0,), b"\2" * 100), ((0,), b"\1" * 100)]
     assert run(go_on_without_rank_0, deadline, doomed=[0]) == expected
@@ -266,6 +269,7 @@ def pause_and_wake(rank, open_grid, deadline):
         return caught.value.ranks, "The others count this rank as lost" in str(caught.value)
 
 
+@pytest.mark.heartbeats
 @pytest.mark.long
 def test_a_lost_rank_that_wakes_raises_and_blames_nobody_else(run, deadline):
     assert run(pause_and_wake, deadline) == [((0,), True), ((0,), False), ((0,), False)]
@@ -284,6 +288,7 @@ def cut_one_link(rank, open_grid, deadline):
         return caught.value.ranks
 
 
+@pytest.mark.heartbeats
 @pytest.mark.long
 def test_a_cut_link_raises_on_all_ranks(run, deadline):
     assert run(cut_one_link, deadline) == [(0,)] * 3

@@ -129,6 +129,7 @@ def open_heap_as_another_user(rank, card):
             os.open(f"/proc/{card['pid']}/fd/{card['fd']}", os.O_RDONLY)
 
 
+@pytest.mark.quick
 def test_only_the_owner_may_open_a_heap():
     with closing(SharedMemory(0, 4096, sparse=False)) as memory:
         status = os.fstat(memory.card["fd"])

@@ -28,6 +28,7 @@ def test_row_cycles():
     assert HBM3.row_cycle(32) == 31 + 31 * 4 + 9 + 26
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("memory", "gib", "rate"), [(HBM2, 8, 256e9 * (1 - 260 / 3900)), (HBM3, 16, 819.2e9 * (1 - 350 / 3900))]
 )

@@ -41,6 +41,7 @@ def check(results, arrays, activation=reference.swiglu):
         np.testing.assert_allclose(np.asarray(ours, np.float64), plain, rtol=0, atol=tolerance)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("layer", [moe, plain_moe])
 @pytest.mark.parametrize(
     "sizes",

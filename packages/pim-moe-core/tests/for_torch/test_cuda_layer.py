@@ -38,6 +38,7 @@ def assert_layer_matches(*layer):
     assert_matches(moe(*layer, activation=reference.swiglu), expected, layer[0].dtype)
 
 
+@pytest.mark.quick
 @every_dtype
 @pytest.mark.parametrize("tokens", [0, 1, 31, 32, 33, 1000])
 @pytest.mark.parametrize(

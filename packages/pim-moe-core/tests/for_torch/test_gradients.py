@@ -42,6 +42,7 @@ def assert_all_equal(results, expected):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+@pytest.mark.quick
 @every_dtype
 @every_layout
 @pytest.mark.parametrize(

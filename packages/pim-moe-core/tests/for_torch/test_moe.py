@@ -26,6 +26,7 @@ def threads():
     torch.set_num_threads(before)
 
 
+@pytest.mark.quick
 @every_dtype
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "experts", "top_k"),

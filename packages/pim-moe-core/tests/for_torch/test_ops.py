@@ -95,6 +95,7 @@ def test_a_call_that_nobody_records_skips_the_ops(form, monkeypatch):
         assert torch.equal(form(**layer), expected)
 
 
+@pytest.mark.quick
 @every_layout
 @pytest.mark.parametrize("form", [moe, unfused])
 @pytest.mark.parametrize("tokens", [2, 150])

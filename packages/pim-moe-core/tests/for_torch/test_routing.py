@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ def test_places_by_example():
     assert routed.places.tolist() == [[2, 0], [-1, 3], [1, -1]]
 
 
+@pytest.mark.quick
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 300), st.integers(0, 8), st.integers(0, 260))
 def test_routing_equals_mask_and_running_count(tokens, top_k, experts):

@@ -77,6 +77,7 @@ def test_gather_and_its_backward(form, dtype, tokens, width, shift):
     assert_matches(kernels.gather_backward(d_out, routed), expected, dtype)
 
 
+@pytest.mark.quick
 @every_dtype
 @every_layout
 def test_swiglu_and_its_backward(dtype, tokens, width, shift):

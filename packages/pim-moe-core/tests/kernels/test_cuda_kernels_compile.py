@@ -29,6 +29,7 @@ def kernels_of(source, architecture, macros=()):
     return kernels
 
 
+@pytest.mark.quick
 def test_routing_votes_counts_and_selects(architecture):
     ptx = kernels_of(ROUTE, architecture)["route"]
     for instruction in ("vote.sync.ballot.b32", "popc.b32", "selp.b32"):
