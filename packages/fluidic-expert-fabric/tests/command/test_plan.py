@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from fluidic_cli import _plan
 from fluidic_cli._arguments import parse
 from fluidic_expert_fabric import FabricError
+from fluidic_expert_fabric.tooling import model_sizes
 from tiny_models import tiny_model
 
 # Mixtral 8x7B, which is transformers' default, has 46,702,792,704 weights.
@@ -74,7 +75,7 @@ def test_the_plot_says_what_is_simulated(plan, tmp_path):
 
 def test_what_cannot_be_planned_says_why(plan, monkeypatch, tmp_path):
     with pytest.raises(FabricError, match=r"holds no config\.json"):
-        _plan.read_sizes(str(tmp_path), "auto")
+        model_sizes(str(tmp_path), "auto")
     with pytest.raises(ValueError, match="dense model"):
         plan("--memory 1GB", tiny_model("llama").config)
     monkeypatch.setitem(sys.modules, "matplotlib", None)

@@ -1,5 +1,6 @@
 """Routing and rounds on real processes, against one process that holds every expert."""
 
+import copy
 import ctypes
 import os
 import random
@@ -320,3 +321,10 @@ def test_misuse_is_refused():
     with pytest.raises(fef.FabricError, match="closed"):
         fabric.dispatch(*inputs)
     fabric.close()
+
+
+def test_neither_a_fabric_nor_its_layer_can_be_copied():
+    with open_fabric() as fabric:
+        for each in fabric, fabric.layer(abs):
+            with pytest.raises(TypeError, match="cannot be copied or pickled"):
+                copy.deepcopy(each)

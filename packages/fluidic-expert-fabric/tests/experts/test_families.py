@@ -101,6 +101,15 @@ def test_the_docs_list_every_family():
     assert f" {len(HOOKED)} families" in page
 
 
+@pytest.mark.parametrize("family", HOOKED)
+def test_family_loads_an_expert_at_a_time_as_transformers_loads_them_all(family, tmp_path):
+    for number, whole in enumerate(tiny_models_of(family)):
+        whole.save_pretrained(folder := tmp_path / str(number))
+        model = fef.from_pretrained(folder, auto_class=type(whole), device="cpu")
+        torch.testing.assert_close(model.state_dict(), whole.state_dict(), rtol=0, atol=0)
+        fef.close(model)
+
+
 def unusual_layout(rank, family, changes, options):
     whole = tiny_model(family, **changes) if changes is not None else tiny_models_of(family)[0]
     model = compare_sharded(rank, whole, **options)

@@ -11,6 +11,7 @@ from faults import die
 from fluidic_expert_fabric._recovery import recovery_of
 from fluidic_expert_fabric.tooling import expert_stores
 from jobs import on_ranks
+from saved import assert_holds_its_share
 from tiny_models import tiny_model
 
 
@@ -65,3 +66,11 @@ def test_a_file_that_changed_under_its_old_time_and_size_is_found_by_the_checksu
     source.read(store, 1)
     with pytest.raises(fef.CheckpointError, match=r"Expert 2 of model\.layers\.0\.mlp\.experts has changed on disk"):
         source.read(store, 2)
+
+
+def test_a_path_through_a_link_leads_where_the_system_says(tmp_path):
+    for folder, size in ("real/model", 0.2), ("model", 0.1):
+        tiny_model(initializer_range=size).save_pretrained(tmp_path / folder)
+    (tmp_path / "real/scripts").mkdir()
+    (tmp_path / "scripts").symlink_to("real/scripts")
+    assert_holds_its_share(fef.from_pretrained(tmp_path / "scripts/../model", device="cpu"), tiny_model())

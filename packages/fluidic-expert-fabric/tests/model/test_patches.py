@@ -1,12 +1,15 @@
 """All that sharding changes on a model is undone in one way."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import fluidic_expert_fabric as fef
-from fluidic_expert_fabric._model import patch, restore
+from fluidic_expert_fabric._model import patch, patched, restore
 from jobs import on_ranks
 from one_process import batch_of
 from tiny_models import tiny_model
@@ -51,3 +54,35 @@ def test_an_attribute_gets_its_first_value_back_and_a_patch_needs_a_reason():
         patch(module, "train", min)
     restore(module)
     assert module.forward is abs and vars(module).keys() - vars(torch.nn.Identity()).keys() == {"forward"}
+
+
+def test_a_block_inside_another_gives_the_outer_patch_back():
+    module = torch.nn.Identity()
+    with patched(module, "forward", min):
+        with patched(module, "forward", max):
+            assert module.forward is max
+        assert module.forward is min
+    assert "forward" not in vars(module)
+
+
+def train_a_llama4_block(rank):
+    block = fef.shard(tiny_model("llama4_text").model.layers[0].feed_forward, step_timeout=60)
+    block.shared_expert.up_proj.weight.data += rank
+    block(torch.ones(1, 3, 32))
+    return block.shared_expert.up_proj.weight.detach()
+
+
+def test_a_block_whose_forward_we_replace_is_still_one_call():
+    assert torch.equal(*on_ranks(2, train_a_llama4_block))
+
+
+@pytest.mark.parametrize("end", [fef.close, fef.unshard])
+def test_a_closed_fabric_keeps_no_weight_alive(tmp_path, end):
+    tiny_model().save_pretrained(tmp_path)
+    model = fef.from_pretrained(tmp_path, device="cpu")
+    fef.seal(model)
+    fabric, stack = fef.fabric_of(model), weakref.ref(model.model.layers[0].mlp.experts.down_proj)
+    end(model)
+    del model
+    gc.collect()
+    assert stack() is None and fabric.stats().lost_ranks == ()

@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from fng._checks import check_count
 from fng._errors import FabricError, SetupError
 
 __all__ = ["job_variables", "launched", "report_failure", "run_job"]
@@ -33,6 +34,7 @@ def run_job(command: Sequence[str], count: int, *, port: int | None = None, spar
         port: where the ranks meet. By default they meet in a memory file.
         spare: the ranks whose kill is no failure, unless the others report it as one.
     """
+    count = check_count("count", count, most=1024)
     parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
 
     def follow_parent() -> None:
@@ -61,7 +63,7 @@ def run_job(command: Sequence[str], count: int, *, port: int | None = None, spar
                 variables = shared | job_variables(rank, count, port)
                 ranks.append(subprocess.Popen(command, env=variables, pass_fds=[writer], preexec_fn=follow_parent))
         except OSError as error:
-            raise SetupError(f"Cannot start {count} ranks: {error}. Use fewer.") from error
+            raise SetupError(f"Cannot start {count} ranks: {error}. Check the command, or use fewer.") from error
         if failure := _first_failure(ranks, errors, spare):
             raise FabricError(failure)
 
@@ -114,14 +116,16 @@ def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
 
 def _first_failure(ranks: list[subprocess.Popen[bytes]], errors: int, spare: Collection[int]) -> str | None:
     """The others notice a kill of one of the `spare` ranks themselves, and say so if they cannot go on."""
+    reports = select.poll()
+    reports.register(errors, select.POLLIN)
     while True:
-        select.select([errors], [], [], 0.05)
+        reports.poll(50)
         codes = [process.poll() for process in ranks]
         killed = {rank: _killed(rank, code) for rank, code in enumerate(codes) if code is not None and code < 0}
         if needed := [rank for rank in killed if rank not in spare or len(killed) == len(ranks)]:
             return killed[needed[0]]
         # A killed rank comes first, because what its peers report is only the consequence.
-        if select.select([errors], [], [], 0)[0]:
+        if reports.poll(0):
             with open(errors, closefd=False) as lines:
                 return " ".join([*list(killed.values())[:1], json.loads(lines.readline())])
         for rank, code in enumerate(codes):

@@ -1,7 +1,6 @@
 """Loading a saved model's weights into the parameters of one that is already sharded."""
 
 import copy
-import itertools
 import json
 import re
 from pathlib import Path
@@ -45,8 +44,8 @@ def load_weights(model: nn.Module, folder: Folder) -> None:
             except (RuntimeError, ValueError) as error:
                 raise _misfit(path, f"its tensors cannot be joined ({error})") from error
             _check_fits(bare, ours, shapes | {name: ours[name].shape for name in stacks}, path)
-            for layer, expert in itertools.product(layers, job.experts):
-                source.check_fits(layer, expert)
+            for layer in layers:
+                source.check_fits(layer, job.experts)
         job.agree(files.checksum, "have read different checkpoints. Pass the same folder on all ranks.")
         with job.stage(), torch.no_grad():
             wanted = [entry for entry in source.dense if entry.targets[0] in ours]

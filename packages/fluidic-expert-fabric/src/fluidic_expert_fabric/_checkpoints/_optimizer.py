@@ -21,15 +21,15 @@ from fluidic_expert_fabric._checkpoints._writing import (
     expert_pieces,
     write_pieces,
 )
-from fluidic_expert_fabric._core import CheckpointError, known_optimizers
+from fluidic_expert_fabric._core import CheckpointError
 from fluidic_expert_fabric._experts import Split, split_parameters, state_split
 from fluidic_expert_fabric._model import fabric_of
-from fluidic_expert_fabric._training import bare_optimizer, check_not_left_behind
+from fluidic_expert_fabric._training import STAMPS, bare_optimizer, check_not_left_behind, vouch_for
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
 # These say how this process computes a step, and not what it computes. They are neither saved nor loaded.
-_LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable")
+_LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", STAMPS)
 # transformers' Adafactor keeps this per rank, and computes it again before each use.
 _RECOMPUTED = "RMS"
 
@@ -82,7 +82,7 @@ def load_optimizer(model: nn.Module, optimizer: Optimizer, folder: Folder) -> No
         job.agree(checksum, "have read different optimizer states. Pass the same folder on all ranks.")
 
     named.optimizer.load_state_dict({"state": state, "param_groups": groups})
-    known_optimizers.add(named.optimizer)
+    vouch_for(named.optimizer)
     # torch casts all state to its parameter's dtype, which would round NAdam's float32 products.
     parameters = [parameter for group in named.optimizer.param_groups for parameter in group["params"]]
     for index, parameter in enumerate(parameters):

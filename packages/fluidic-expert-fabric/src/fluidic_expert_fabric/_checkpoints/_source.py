@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class CheckpointFiles:
                     "save_pretrained, or load it with transformers and call fef.shard."
                 )
         # A rank may read them again after the program has changed its working directory.
-        self._stamps = {path: _stamp_of(path) for path in map(os.path.abspath, paths)}
+        self._stamps = {str(Path(path).absolute()): _stamp_of(path) for path in paths}
         self.tensors: dict[str, StoredTensor] = {
             key: stored for path in self._stamps for key, stored in open_file(path)[0].items()
         }
@@ -95,10 +96,13 @@ class CheckpointSource:
             buffers.append(self._converted(name, stack, entries, read))
         return buffers
 
-    def check_fits(self, layer: ExpertStore, expert: int) -> None:
+    def check_fits(self, layer: ExpertStore, experts: Sequence[int]) -> None:
         """Raise what `read` would for a wrong shape, and read nothing."""
         for name, stack in zip(layer.full_names, layer.stacks, strict=True):
-            self._converted(name, stack, self._entries(name, expert), shape_only)
+            each_expert = (self._entries(name, expert) for expert in experts)
+            by_shapes = {tuple((each.pattern, each.stored.shape) for each in found): found for found in each_expert}
+            for entries in by_shapes.values():
+                self._converted(name, stack, entries, shape_only)
 
     def _entries(self, name: str, expert: int) -> list[Entry]:
         stacked = [each._replace(stored=each.stored.take([expert])) for each in self._stacked.get(name, ())]

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -49,3 +50,8 @@ class Calls:
             with self.call(serving=False):  # which tells the peers
                 raise TypeError("combine needs the batch that this fabric's dispatch returned. Pass it second.")
         return combine(self.exchange, partial, Rows(batch.rows, batch.banks, batch.weights), batch._receipt)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A fabric, a layer or a sharded model cannot be copied or pickled. Copy the model before sharding."
+        )

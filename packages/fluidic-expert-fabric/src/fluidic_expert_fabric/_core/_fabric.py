@@ -197,7 +197,7 @@ class Fabric:
         self.close(None if isinstance(error, SystemExit) and not error.code else error)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("A fabric or a sharded model cannot be copied or pickled. Copy the model before sharding.")
+        self._calls.__reduce__()
 
     # These, `group` and `exchange` are for the folders above, and are not in the manual.
 

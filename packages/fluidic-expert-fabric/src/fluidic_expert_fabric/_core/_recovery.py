@@ -32,4 +32,4 @@ class Recovery:
         """Raise if the experts are sealed. `action` is about to change their values, and opens the error's text."""
 
     def close(self) -> None:
-        """Stop the threads that watch this rank."""
+        """Stop the threads that watch this rank, and let go of its experts."""

@@ -13,8 +13,15 @@ from fluidic_expert_fabric._core import Fabric, is_serving
 from fluidic_expert_fabric._model import patch, sharded_layers
 from fluidic_expert_fabric._training import prepare_step
 
+_WHOLE = "_fluidic_whole_calls"
+
+
+def has_whole_calls(model: nn.Module) -> bool:
+    return _WHOLE in vars(model)
+
 
 def make_calls_whole(model: nn.Module, fabric: Fabric) -> None:
+    patch(model, _WHOLE, True)
     patch(model, "forward", _as_one_call(model, "forward", fabric, functools.partial(is_serving, model)))
     if hasattr(model, "generate"):
         patch(model, "generate", _as_one_call(model, "generate", fabric, lambda: True))

@@ -5,10 +5,9 @@ While a method of our Trainer runs, these stand in for the default group's. `_mo
 
 import functools
 import inspect
-import operator
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +16,7 @@ from accelerate.state import AcceleratorState, PartialState
 from torch import Tensor
 
 from fluidic_expert_fabric._core import Fabric
-from fluidic_expert_fabric._model import patch, restore
+from fluidic_expert_fabric._model import patched
 from fluidic_expert_fabric._recovery import recovery_of
 from fng import RankLost
 
@@ -43,18 +42,18 @@ class Collectives:
             return
         self.renumber()
         exchange, recovery = self._fabric.exchange, recovery_of(self._fabric)
-        for name in _NAMES:
-            patch(dist, name, _or_original(getattr(self, name), getattr(dist, name)))
-        # Only then does accelerate gather into a list, which may come back shorter.
-        patch(PartialState(), "backend", "gloo")
-        # A callback may move experts, or catch a loss itself.
-        recovery.run_move, exchange.on_fewer_members, self._installed = self.until_done, self.renumber, True
-        try:
-            yield
-        finally:
-            restore(dist)
-            restore(PartialState())
-            recovery.run_move, exchange.on_fewer_members, self._installed = operator.call, None, False
+        with ExitStack() as patches:
+            for name in _NAMES:
+                patches.enter_context(patched(dist, name, _or_original(getattr(self, name), getattr(dist, name))))
+            # Only then does accelerate gather into a list, which may come back shorter.
+            patches.enter_context(patched(PartialState(), "backend", "gloo"))
+            # A callback may move experts, or catch a loss itself. It may also run a Trainer of its own.
+            outer = recovery.run_move, exchange.on_fewer_members
+            recovery.run_move, exchange.on_fewer_members, self._installed = self.until_done, self.renumber, True
+            try:
+                yield
+            finally:
+                (recovery.run_move, exchange.on_fewer_members), self._installed = outer, False
 
     def until_done(self, work: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
         """Start `work` again whenever it loses a rank. Its last call of the fabric must end with a commit."""

@@ -17,9 +17,9 @@ from fluidic_expert_fabric._experts import (
     split_parameters,
     top_k_of,
 )
-from fluidic_expert_fabric._hf._calls import make_calls_whole
+from fluidic_expert_fabric._hf._calls import has_whole_calls, make_calls_whole
 from fluidic_expert_fabric._hf._guards import hide_experts_from_ddp, install_guards, refuse_own_saving
-from fluidic_expert_fabric._model import fabric_of, find_sharded, install_layers, is_patched, unpatch_model
+from fluidic_expert_fabric._model import fabric_of, find_sharded, install_layers, unpatch_model
 from fluidic_expert_fabric._recovery import RankRecovery
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -130,7 +130,7 @@ def _adopt(model: nn.Module, fabric: Fabric) -> None:
     if fabric.world_size > 1:
         hide_experts_from_ddp(model)
     for part in [part for part in model.modules() if part is model or isinstance(part, PreTrainedModel)]:
-        if not is_patched(part, "forward") and any(map(find_sharded, part.children())):
+        if not has_whole_calls(part) and any(map(find_sharded, part.children())):
             make_calls_whole(part, fabric)
             if fabric.world_size > 1:
                 refuse_own_saving(part)

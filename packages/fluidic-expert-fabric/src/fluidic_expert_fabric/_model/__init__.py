@@ -3,7 +3,7 @@
 from fluidic_expert_fabric._model._install import fabric_of, find_sharded, install_layers, sharded_layers
 from fluidic_expert_fabric._model._layer import ShardedLayer
 from fluidic_expert_fabric._model._overwriting import check_experts_differ
-from fluidic_expert_fabric._model._patches import is_patched, keep_hook, patch, restore, unpatch_model
+from fluidic_expert_fabric._model._patches import keep_hook, patch, patched, restore, unpatch_model
 
 __all__ = [
     "ShardedLayer",
@@ -11,9 +11,9 @@ __all__ = [
     "fabric_of",
     "find_sharded",
     "install_layers",
-    "is_patched",
     "keep_hook",
     "patch",
+    "patched",
     "restore",
     "sharded_layers",
     "unpatch_model",

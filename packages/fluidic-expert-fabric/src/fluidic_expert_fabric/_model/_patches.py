@@ -3,6 +3,8 @@
 A patch sets an attribute of one instance. Its class and its config, which may be shared, stay as they are.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -21,8 +23,8 @@ REASONS = {
     ("_ddp_params_and_buffers_to_ignore",): "DistributedDataParallel takes its exceptions from this attribute alone.",
     ("ds_shape",): "PEFT takes the whole shape of a split parameter from this attribute alone.",
     ("update_layer", "get_delta_weight"): "PEFT tells nobody when it adds or merges an adapter.",
-    ("_fluidic_agreed", "_fluidic_moved"): (
-        "Our own notes on a parameter. A table of them would need weak references, which torch's swap_tensors refuses."
+    ("_fluidic_agreed", "_fluidic_moved", "_fluidic_whole_calls"): (
+        "Our own notes on a parameter or a model. A table would need weak references, which swap_tensors refuses."
     ),
     ("all_gather", "all_gather_object", "barrier", "broadcast", "broadcast_object_list", "get_world_size", "backend"): (
         "Trainer, accelerate and callbacks call torch.distributed's functions by name. A back end of our own would not "
@@ -30,29 +32,29 @@ REASONS = {
     ),
 }
 _ALLOWED = {name for names in REASONS for name in names}
-# On the patched object. For each name, a tuple that holds its former value, or is empty if it had none.
+# On the patched object. The first has what `_replace` returned for each name.
 _FORMER, _HOOKS = "_fluidic_patches", "_fluidic_hooks"
 
 
 def patch(target: object, name: str, value: Any) -> None:
-    if name not in _ALLOWED:
-        raise KeyError(f"There is no reason to patch {name}. Use a hook, or add the reason to REASONS.")
-    attributes = vars(target)
-    attributes.setdefault(_FORMER, {}).setdefault(name, (attributes[name],) if name in attributes else ())
-    attributes[name] = value
+    """Until `restore`."""
+    vars(target).setdefault(_FORMER, {}).setdefault(name, _replace(target, name, (value,)))
 
 
-def is_patched(target: object, name: str) -> bool:
-    return name in vars(target).get(_FORMER, ())
+@contextmanager
+def patched(target: object, name: str, value: Any) -> Iterator[None]:
+    """For one block, which may lie inside another."""
+    former = _replace(target, name, (value,))
+    try:
+        yield
+    finally:
+        _replace(target, name, former)
 
 
 def restore(target: object) -> None:
     """Undo all patches of this one object."""
-    attributes = vars(target)
-    for name, former in attributes.pop(_FORMER, {}).items():
-        attributes.pop(name, None)
-        if former:
-            (attributes[name],) = former
+    for name, former in vars(target).pop(_FORMER, {}).items():
+        _replace(target, name, former)
 
 
 def keep_hook(module: nn.Module, handle: RemovableHandle) -> None:
@@ -65,3 +67,16 @@ def unpatch_model(model: nn.Module) -> None:
         for handle in vars(part).pop(_HOOKS, ()):
             handle.remove()
         restore(part)
+
+
+def _replace(target: object, name: str, value: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the former value. Each is in a tuple, which is empty where there is no such attribute."""
+    if name not in _ALLOWED:
+        raise KeyError(f"There is no reason to patch {name}. Use a hook, or add the reason to REASONS.")
+    attributes = vars(target)
+    former = (attributes[name],) if name in attributes else ()
+    if value:
+        (attributes[name],) = value
+    else:
+        attributes.pop(name, None)
+    return former

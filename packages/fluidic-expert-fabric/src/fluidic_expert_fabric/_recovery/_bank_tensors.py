@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fluidic_expert_fabric._experts import Split, state_split
-from fluidic_expert_fabric._training import bare_optimizer, check_none_forgotten, state_by_expert
+from fluidic_expert_fabric._training import state_by_expert
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,7 @@ def gradient_tensors(splits: Mapping[Any, Split]) -> list[BankTensor]:
     ]
 
 
-def state_tensors(splits: Mapping[Any, Split], given: Any) -> list[BankTensor]:
-    """Of the `given` optimizer, or list of them. Raises if another has state that would be left behind."""
-    optimizers = list(dict.fromkeys(map(bare_optimizer, _as_list(given))))
-    check_none_forgotten(splits, optimizers)
+def state_tensors(splits: Mapping[Any, Split], optimizers: Sequence[Optimizer]) -> list[BankTensor]:
     tensors = []
     for optimizer in optimizers:
         for weight, split in splits.items():
@@ -61,10 +59,6 @@ def state_tensors(splits: Mapping[Any, Split], given: Any) -> list[BankTensor]:
                     raise ValueError(f"The optimizer's {key!r} {found}, so it cannot move. Use one such as AdamW.")
                 tensors.append(BankTensor(found, partial(state.__getitem__, key), partial(state.__setitem__, key)))
     return tensors
-
-
-def _as_list(given: Any) -> Sequence[Any]:
-    return () if given is None else given if isinstance(given, list | tuple) else [given]
 
 
 def _resize(weight: Tensor, data: Tensor) -> None:

@@ -20,7 +20,14 @@ from fluidic_expert_fabric._experts import Split, split_parameters
 from fluidic_expert_fabric._model import fabric_of
 from fluidic_expert_fabric._recovery._bank_tensors import BankTensor, gradient_tensors, state_tensors, weight_tensors
 from fluidic_expert_fabric._recovery._rank import recovery_of
-from fluidic_expert_fabric._training import agreed, check_stacks, mark_agreed, note_move
+from fluidic_expert_fabric._training import (
+    agreed,
+    bare_optimizer,
+    check_none_forgotten,
+    check_stacks,
+    mark_agreed,
+    note_move,
+)
 from pim_hbm_bypass import Health, Move, Placement, Plan, State
 
 Target: TypeAlias = nn.Module | Fabric
@@ -89,7 +96,11 @@ def _attempt(model: Target, name: str, planner: Planner, optimizer: Any, stacks:
         splits: dict[Any, Split] = (
             dict.fromkeys(stacks, Split()) if isinstance(model, Fabric) else split_parameters(model)
         )
-        weights, gradients, states = weight_tensors(splits), gradient_tensors(splits), state_tensors(splits, optimizer)
+        given = () if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers = list(dict.fromkeys(map(bare_optimizer, given)))
+        check_none_forgotten(splits, optimizers)
+        weights = weight_tensors(splits)
+        gradients, states = gradient_tensors(splits), state_tensors(splits, optimizers)
         tensors = weights + gradients + states
         health, load = _shared_view(fabric, gather)
         placement, moves = planner(fabric.placement, health, load)
@@ -106,7 +117,12 @@ def _attempt(model: Target, name: str, planner: Planner, optimizer: Any, stacks:
         arrivals = [_copy(tensor, moves, fabric) for tensor in tensors]
         for weight, arrived in zip(splits, arrivals, strict=False):
             arrived |= reloaded.get(weight, {})
-    _switch(fabric, splits, placement, health, tensors, arrivals)
+    # After the commit there is no way back, so a rank that fails here is lost.
+    with fabric.exchange.or_leave(), recovery_of(fabric).moving():
+        note_move(splits, optimizers, fabric.placement, placement)
+        alike = agreed(splits, fabric)
+        _switch(fabric, placement, health, tensors, arrivals)
+        mark_agreed(alike, fabric)
     return placement
 
 
@@ -171,26 +187,19 @@ def _copy(tensor: BankTensor, moves: Sequence[Move], fabric: Fabric) -> dict[int
 
 def _switch(
     fabric: Fabric,
-    splits: dict[Any, Split],
     placement: Placement,
     health: Health,
     tensors: Sequence[BankTensor],
     arrivals: list[dict[int, Tensor]],
 ) -> None:
     before, now = fabric.group.held, placement.experts[fabric.rank]
-    # After the commit there is no way back, so a rank that fails here is lost.
-    with fabric.exchange.or_leave(), recovery_of(fabric).moving():
-        if placement.experts != fabric.placement.experts:  # on all ranks, so that all refuse the same steps
-            note_move(splits.items())
-        alike = agreed(splits, fabric)
-        for tensor, arrived in zip(tensors, arrivals, strict=True):
-            if arrived or now != before:
-                tensor.rebuild(before, now, arrived)
-            arrived.clear()
-        # Every bank that was reported has been replaced or freed.
-        for fault in health.faults:
-            if fault.expert is not None:
-                for each in health, fabric.health:
-                    each.mark(fault.rank, State.HEALTHY, "replaced", fault.expert)
-        fabric.group.switch(placement, health)
-        mark_agreed(alike, fabric)
+    for tensor, arrived in zip(tensors, arrivals, strict=True):
+        if arrived or now != before:
+            tensor.rebuild(before, now, arrived)
+        arrived.clear()
+    # Every bank that was reported has been replaced or freed.
+    for fault in health.faults:
+        if fault.expert is not None:
+            for each in health, fabric.health:
+                each.mark(fault.rank, State.HEALTHY, "replaced", fault.expert)
+    fabric.group.switch(placement, health)

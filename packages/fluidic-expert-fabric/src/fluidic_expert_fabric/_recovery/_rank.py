@@ -71,9 +71,13 @@ class RankRecovery(Recovery):
 
     def close(self) -> None:
         if self.sealed is not None:
-            self.sealed.pause()
+            self.sealed.stop()
         if self._monitor is not None:
             self._monitor.close()
+        # A fabric that is kept for its stats must keep no weights.
+        self._drop_reserves()
+        self.layers, self._reserves = (), []
+        self.sealed = self.fallback = self._replicas = None
 
     def fall_back_on(self, source: CheckedSource) -> None:
         """From now on a lost rank's experts are read from `source`, which has filled the layers. On all ranks."""

@@ -3,15 +3,18 @@
 from fluidic_expert_fabric._training._agreement import agreed, mark_agreed
 from fluidic_expert_fabric._training._gradients import clip_grad_norm_, prepare_step, sync_gradients
 from fluidic_expert_fabric._training._optimizers import (
+    STAMPS,
     bare_optimizer,
     check_none_forgotten,
     check_not_left_behind,
     note_move,
     state_by_expert,
+    vouch_for,
 )
 from fluidic_expert_fabric._training._stacks import check_stacks
 
 __all__ = [
+    "STAMPS",
     "agreed",
     "bare_optimizer",
     "check_none_forgotten",
@@ -23,4 +26,5 @@ __all__ = [
     "prepare_step",
     "state_by_expert",
     "sync_gradients",
+    "vouch_for",
 ]

@@ -2,20 +2,24 @@
 
 import functools
 import gc
+import zlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Adagrad
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from fluidic_expert_fabric._core import known_optimizers
-from fluidic_expert_fabric._experts import Split, state_split
 from fluidic_expert_fabric._model import patch
 from fng import FabricError
+from pim_hbm_bypass import Placement
 
-# On a parameter whose experts have moved: how it holds them.
+# On a parameter: a stamp of the table by which it holds its experts, which is 0 for the one that it started with.
 _MOVED = "_fluidic_moved"
+# In a parameter group: the stamps for which its state is right, by the parameters' positions. A state dict keeps them.
+STAMPS = "fluidic_stamps"
 
 
 def bare_optimizer(optimizer: Any) -> Optimizer:
@@ -45,33 +49,47 @@ def check_none_forgotten(weights: Collection[Tensor], given: Collection[Optimize
         check_not_left_behind(optimizer)
 
 
-def note_move(splits: Iterable[tuple[Tensor, Split]]) -> None:
+def note_move(weights: Iterable[Tensor], moved: Iterable[Optimizer], before: Placement, now: Placement) -> None:
+    """The state of the `moved` optimizers has gone along. All ranks stamp alike, and so refuse the same steps."""
     _watch_steps()
-    for weight, split in splits:
-        patch(weight, _MOVED, (split.axis, split.before, split.after))
+    change = zlib.crc32(repr(before.experts).encode()) ^ zlib.crc32(repr(now.experts).encode())
+    for weight in weights:
+        patch(weight, _MOVED, getattr(weight, _MOVED, 0) ^ change)
+    for optimizer in moved:
+        vouch_for(optimizer)
+
+
+def vouch_for(optimizer: Optimizer) -> None:
+    """Its state is right for the experts that the parameters hold now."""
+    known_optimizers.add(optimizer)
+    for group in optimizer.param_groups:
+        group.pop(STAMPS, None)
+        if stamps := _stamps_of(group):
+            group[STAMPS] = stamps
 
 
 def check_not_left_behind(optimizer: Optimizer) -> None:
-    """A move refuses to leave a known optimizer behind. Any other's state may be from before it.
-
-    A fused step would read past state of the wrong size, and state of the right size may be another expert's.
-    """
-    if optimizer in known_optimizers:
+    """A fused step would read past state of the wrong size, and state of the right size may be another expert's."""
+    if all(group.get(STAMPS, {}) == _stamps_of(group) for group in optimizer.param_groups):
         return
-    for weight in list(optimizer.state):
-        if moved := getattr(weight, _MOVED, None):
-            for key, value in state_by_expert(optimizer, weight).items():
-                # One number throughout, as in a new Adagrad, is right for any expert.
-                if isinstance(state_split(key, value, weight, Split(*moved)), str) or not _is_uniform(value):
-                    raise FabricError(
-                        f"The experts have moved, and this {type(optimizer).__name__} has state for them that did not "
-                        "move along. Pass it to each move as optimizer=, or restore it with fef.load_optimizer."
-                    )
-    known_optimizers.add(optimizer)
+    for group in optimizer.param_groups:
+        for index, weight in enumerate(group["params"]):
+            state = state_by_expert(optimizer, weight)
+            if not state or group.get(STAMPS, {}).get(index, 0) == getattr(weight, _MOVED, 0):
+                continue
+            if not (isinstance(optimizer, Adagrad) and optimizer.state[weight]["step"] == 0):
+                raise FabricError(
+                    f"The experts have moved, and this {type(optimizer).__name__} has state for them from before "
+                    "that. Restore it with fef.load_optimizer, or make a new optimizer. To keep an optimizer's state, "
+                    "pass it to every move as optimizer=."
+                )
+            # The one optimizer that makes its state before its first step. It is the same for every expert.
+            optimizer.state[weight]["sum"] = torch.full_like(weight, group["initial_accumulator_value"])
+    vouch_for(optimizer)
 
 
-def _is_uniform(values: Tensor) -> bool:
-    return not values.numel() or bool(values.min() == values.max())
+def _stamps_of(group: dict[str, Any]) -> dict[int, int]:
+    return {index: stamp for index, weight in enumerate(group["params"]) if (stamp := getattr(weight, _MOVED, 0))}
 
 
 @functools.cache
