@@ -20,6 +20,7 @@ nox.options.parallel = 2
 nox.options.sessions = [
     "fluidic-expert-fabric",
     "lint",
+    "soft-roce",
     "integration",
     "pim-moe-core",
     "fng",
@@ -162,15 +163,28 @@ def rdma_short(session: nox.Session) -> None:
     run_on_verbs(session, "rdma and not long", *VERBS_TESTS)
 
 
+@nox.session(name="soft-roce", venv_backend="none")
+def soft_roce(session: nox.Session) -> None:
+    """Fetch what the virtual machine needs while other sessions run, since `rdma-short` runs alone."""
+    if machine := verbs_machine(session):
+        session.run(*machine, "true", external=True)
+
+
+def verbs_machine(session: nox.Session) -> list[str]:
+    """What to put before a command so that it finds an RDMA card."""
+    if glob.glob("/sys/class/infiniband/*"):
+        return []
+    machine = os.path.abspath("tools/with-soft-roce")
+    session.env["SOFT_ROCE_TIMEOUT"] = "3600"
+    if subprocess.run([machine, "--check"]).returncode:
+        if os.geteuid() != 0:
+            session.skip("There is no RDMA card. On Debian, first run: sudo tools/with-soft-roce --install")
+        session.run(machine, "--install", external=True, silent=True)
+    return [machine]
+
+
 def run_on_verbs(session: nox.Session, marks: str, *files: str) -> None:
-    machine = []
-    if not glob.glob("/sys/class/infiniband/*"):
-        machine = [os.path.abspath("tools/with-soft-roce")]
-        session.env["SOFT_ROCE_TIMEOUT"] = "3600"
-        if subprocess.run([*machine, "--check"]).returncode:
-            if os.geteuid() != 0:
-                session.skip("There is no RDMA card. On Debian, first run: sudo tools/with-soft-roce --install")
-            session.run(*machine, "--install", external=True, silent=True)
+    machine = verbs_machine(session)
     session.run("pytest", "-m", marks, "packages/fng/tests/transports/test_verbs_abi.py")
     # Every import is slow on an emulated CPU, so pytest loads only the plug-in that it needs.
     pytest = [

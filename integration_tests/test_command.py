@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from commands import FLUIDIC, held_port, only_error, run, torchrun
+from commands import FLUIDIC, held_port, only_error, printed_by_forks, run, torchrun
 from fluidic_cli._arguments import parse
 from fluidic_cli._generate import encode
 from fng.local import job_variables
@@ -88,7 +88,7 @@ def test_bench_on_a_gpu_or_the_emulator():
 
 
 def test_a_short_soak():
-    result = json.loads(run(FLUIDIC, "soak", "--rounds", 1500, "--json").stdout)
+    result = json.loads(printed_by_forks(3, "soak", "--rounds", 1500, "--json"))
     assert (result["rounds"], result["added_files"]) == (1500, 0)
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from huggingface_hub import snapshot_download
 
-from commands import FLUIDIC, GRANITE, only_error, run
+from commands import FLUIDIC, GRANITE, only_error, printed_by_forks, run
 from fng.hosts import two_hosts
 from fng.testing import run_ranks
 from mixtral_rank import generate_and_train
@@ -52,7 +52,9 @@ def test_granite_generates_across_the_two():
     # The hosts reach only each other.
     folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
     words = "generate", folder, "--prompt", "What is the capital of France?", "--max-new-tokens", "10"
-    assert under_torchrun(2, *words).startswith("The capital of France is Paris")
+    with two_hosts() as (first, second):
+        answer = printed_by_forks(4, *words, hosts=[first, first, second, second])
+    assert answer.startswith("The capital of France is Paris")
 
 
 def test_the_doctor_examines_each_host_and_each_pair():
