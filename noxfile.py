@@ -167,7 +167,7 @@ def rdma_short(session: nox.Session) -> None:
 def soft_roce(session: nox.Session) -> None:
     """Fetch what the virtual machine needs while other sessions run, since `rdma-short` runs alone."""
     if machine := verbs_machine(session):
-        session.run(*machine, "true", external=True)
+        session.run(*machine, "--fetch", external=True)
 
 
 def verbs_machine(session: nox.Session) -> list[str]:
