@@ -129,7 +129,6 @@ def open_heap_as_another_user(rank, card):
             os.open(f"/proc/{card['pid']}/fd/{card['fd']}", os.O_RDONLY)
 
 
-@pytest.mark.quick
 def test_only_the_owner_may_open_a_heap():
     with closing(SharedMemory(0, 4096, sparse=False)) as memory:
         status = os.fstat(memory.card["fd"])
@@ -139,6 +138,7 @@ def test_only_the_owner_may_open_a_heap():
         run_ranks(1, open_heap_as_another_user, memory.card)
 
 
+@pytest.mark.quick
 def test_only_a_heap_on_this_machine_is_mapped(tmp_path):
     with (
         closing(SharedMemory(0, 4096, sparse=False)) as memory,
