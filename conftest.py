@@ -61,9 +61,9 @@ def runner(script, page):
         ranks = re.match(r"# torchrun --nproc-per-node (\d+)", script)
         # Forks share their imports, which are most of an example's time. A process group needs torchrun's store.
         if ranks and page.name != "README.md" and "init_process_group" not in script:
-            from examples import printed_by_forks
+            from forks import printed_by_script
 
-            printed = printed_by_forks(int(ranks[1]), tmp_path / "example.py")
+            printed = printed_by_script(int(ranks[1]), tmp_path / "example.py")
         else:
             printed = printed_by_command(ranks and ranks[1], tmp_path)
         expected = re.findall(r"# prints: (.*)", script)

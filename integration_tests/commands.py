@@ -1,15 +1,11 @@
 """Running the `fluidic` command and torchrun as a user would."""
 
-import io
 import os
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
-
-from fluidic_cli import main
-from fng.testing import run_ranks
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FLUIDIC = str(Path(sys.executable).with_name("fluidic"))
@@ -34,19 +30,6 @@ def run(*command, status=0, **variables):
     )
     assert done.returncode == status, done.stderr
     return done
-
-
-def printed_by_forks(ranks, *words, **options):
-    """The command as the ranks of a job that have imported the library already, for a test that is not of starting."""
-    options |= {"preload": ["fluidic_expert_fabric", "warmed"], "timeout": 500}
-    return "".join(filter(None, run_ranks(ranks, _printed_by, list(map(str, words)), **options)))
-
-
-def _printed_by(rank, words):
-    sys.argv = ["fluidic", *words]
-    with redirect_stdout(io.StringIO()) as text:
-        assert main() == 0
-    return text.getvalue()
 
 
 def only_error(done):

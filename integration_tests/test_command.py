@@ -11,10 +11,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from commands import FLUIDIC, held_port, only_error, printed_by_forks, run, torchrun
+from commands import FLUIDIC, held_port, only_error, run, torchrun
 from fluidic_cli._arguments import parse
 from fluidic_cli._generate import encode
 from fng.local import job_variables
+from forks import printed_by_fluidic
 
 
 def test_demo_needs_no_download_and_reports():
@@ -88,7 +89,7 @@ def test_bench_on_a_gpu_or_the_emulator():
 
 
 def test_a_short_soak():
-    result = json.loads(printed_by_forks(3, "soak", "--rounds", 1500, "--json"))
+    result = json.loads(printed_by_fluidic(3, "soak", "--rounds", 1500, "--json"))
     assert (result["rounds"], result["added_files"]) == (1500, 0)
 
 

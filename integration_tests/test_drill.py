@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from commands import FLUIDIC, GRANITE, only_error, printed_by_forks, run
+from commands import FLUIDIC, GRANITE, only_error, run
+from forks import printed_by_fluidic
 
 
 def test_the_timeline_shows_each_fault_and_only_a_pause_loses_a_rank():
@@ -19,7 +20,7 @@ def test_the_timeline_shows_each_fault_and_only_a_pause_loses_a_rank():
 @pytest.mark.parametrize(("replicas", "victim", "own_launcher"), [(2, 0, True), (1, 1, False)])
 def test_granite_gives_the_same_tokens_after_a_kill(replicas, victim, own_launcher):
     words = "drill", GRANITE, "--fault", "kill", "--replicas", replicas, "--victim", victim, "--tokens", 3, "--json"
-    result = json.loads(run(FLUIDIC, *words).stdout if own_launcher else printed_by_forks(3, *words, doomed=[victim]))
+    result = json.loads(run(FLUIDIC, *words).stdout if own_launcher else printed_by_fluidic(3, *words, doomed=[victim]))
     assert result["lost_ranks"] == [victim]
     ((first, second),) = (fault["survivors"] for fault in result["timeline"])
     assert first["same_tokens"] and second["same_tokens"]

@@ -8,9 +8,10 @@ from itertools import pairwise
 import pytest
 from huggingface_hub import snapshot_download
 
-from commands import FLUIDIC, GRANITE, only_error, printed_by_forks, run
+from commands import FLUIDIC, GRANITE, only_error, run
 from fng.hosts import two_hosts
 from fng.testing import run_ranks
+from forks import printed_by_fluidic
 from mixtral_rank import generate_and_train
 
 
@@ -53,7 +54,7 @@ def test_granite_generates_across_the_two():
     folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
     words = "generate", folder, "--prompt", "What is the capital of France?", "--max-new-tokens", "10"
     with two_hosts() as (first, second):
-        answer = printed_by_forks(4, *words, hosts=[first, first, second, second])
+        answer = printed_by_fluidic(4, *words, hosts=[first, first, second, second])
     assert answer.startswith("The capital of France is Paris")
 
 

@@ -22,20 +22,20 @@ _PREFERENCE = 1.6
 def measure_rebalance(arguments: Namespace, ranks: int) -> Iterator[Speed]:
     if ranks == 1:
         return
-    with ExitStack() as fabrics, torch.no_grad():
-        layers, stacks = {}, {}
-        for name in "not rebalanced", OURS:
-            fabric = fabrics.enter_context(fef.Fabric(HIDDEN, EXPERTS, TOP_K, torch.bfloat16, **job_options(arguments)))
+    with ExitStack() as cleanup, torch.no_grad():
+        fabrics, layers, stacks = {}, {}, {}
+        for name in OURS, "not rebalanced":
+            fabric = cleanup.enter_context(fef.Fabric(HIDDEN, EXPERTS, TOP_K, torch.bfloat16, **job_options(arguments)))
             stacks[name] = random_stacks(len(fabric.local_experts), HIDDEN, WIDTH, fabric.dtype)
             for stack in stacks[name]:
                 stack.uniform_(-0.05, 0.05)  # so that a wrong move would show
-            layers[name] = fabric.layer(partial(_compute, stacks[name]))
+            fabrics[name], layers[name] = fabric, fabric.layer(partial(_compute, stacks[name]))
         favourites = list(fabric.placement.experts[0])
         for tokens in arguments.tokens or (512,):
             routing = partial(_skewed, torch.randn(tokens, HIDDEN, dtype=torch.bfloat16), favourites)
             inputs = routing()
             before = layers[OURS](*inputs)
-            fef.rebalance(fabric, stacks=stacks[OURS])
+            fef.rebalance(fabrics[OURS], stacks=stacks[OURS])
             if (layers[OURS](*inputs) - before).norm() > torch.finfo(before.dtype).eps * before.norm():
                 raise fef.FabricError("Rebalancing changed the layer's output beyond rounding. Please report this.")
             yield Speed.of(

@@ -1,7 +1,6 @@
 """One layer's expert weights as an object. Only this folder knows how a model names and lays them out."""
 
 from fluidic_expert_fabric._experts._families import (
-    ExpertsShape,
     block_name,
     check_experts,
     check_other_layers,
@@ -29,7 +28,6 @@ __all__ = [
     "CheckedSource",
     "ExpertSource",
     "ExpertStore",
-    "ExpertsShape",
     "Fp8Store",
     "Split",
     "adapter_splits",
