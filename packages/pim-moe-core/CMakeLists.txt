@@ -12,26 +12,32 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE csrc/backward.cpp csrc/bindings.cpp csrc/sum_places.cpp csrc/forward.cpp
-                    csrc/job.cpp csrc/paths.cpp csrc/routing.cpp csrc/xla/handler.cpp)
+                    csrc/job.cpp csrc/packing.cpp csrc/paths.cpp csrc/quantize.cpp csrc/routing.cpp
+                    csrc/xla/handler.cpp)
+set_source_files_properties(csrc/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
-# One source, compiled once for each instruction set. csrc/paths.cpp picks among them at run time.
-function(add_path name)
-  add_library(${name} OBJECT csrc/cpu/kernels.cpp)
+# Two sources, compiled once for each instruction set. csrc/paths.cpp picks among them at run time.
+function(add_path source name)
+  add_library(${name} OBJECT csrc/cpu/${source}.cpp)
   target_compile_definitions(${name} PRIVATE PIM_PATH=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-add_path(portable)
+add_path(kernels portable)
+add_path(packed portable_formats)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_path(avx2 ${AVX2})
-  add_path(avx512 ${AVX512})
-  add_path(avx512_bf16 ${AVX512} -mavx512bf16)
-  add_path(amx_bf16 ${AVX512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  add_path(kernels avx2 ${AVX2})
+  add_path(kernels avx512 ${AVX512})
+  add_path(kernels avx512_bf16 ${AVX512} -mavx512bf16)
+  add_path(kernels amx_bf16 ${AVX512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  add_path(packed avx2_formats ${AVX2})
+  add_path(packed avx512_formats ${AVX512})
+  add_path(packed avx512_vnni_formats ${AVX512} -mavx512vnni)
 endif()
 
 # XLA's FFI is a few headers in jaxlib, and needs no library.

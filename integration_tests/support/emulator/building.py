@@ -46,7 +46,7 @@ def driver():
 
 def library(source, architecture, macros):
     """Stands in for a cubin."""
-    text = source.read_text()
+    text = re.sub(r'#include "(.*)"', lambda found: source.with_name(found[1]).read_text(), source.read_text())
     for name in re.findall(r"__global__ void (?:__launch_bounds__\S+\s+)?(\w+)", text):
         text += f'extern "C" void call_{name}(void** arguments) {{ emulator::call({name}, arguments); }}\n'
     return bytes(build(text, "-shared", "-Wl,-Bsymbolic", *FOR_KERNELS, *macros, driver()))

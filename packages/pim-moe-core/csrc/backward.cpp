@@ -36,7 +36,7 @@ void down_backward(Engine engine, const Route& route, const void* d_y, const voi
                    const float* weights, Banks banks, Wanted wanted) {
   const Kernels& kernels = engine.kernels;
   const int64_t width = banks.inputs, row_width = gated ? 2 * width : width;
-  const Banks back{banks.addresses, width, banks.outputs, !banks.transposed, banks.stored, nullptr};
+  const Banks back{banks.addresses, width, banks.outputs, !banks.transposed, banks.stored, nullptr, banks.packing};
   const Job job(engine, route, &back, width, kLeastTiles, nullptr);
   const bool multiplies = wanted.d_rows || wanted.d_weights;
   float* dots = memory().sums.reserve(job.tiles().size() * kBlockRows);

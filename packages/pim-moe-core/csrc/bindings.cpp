@@ -9,6 +9,7 @@
 
 #include "layer.h"
 #include "paths.h"
+#include "quantize.h"
 #include "scratch.h"
 #include "xla/handler.h"
 
@@ -17,7 +18,9 @@ namespace nb = nanobind;
 namespace {
 
 using EngineArgs = std::tuple<std::string, std::string, int>;
-using BanksArgs = std::tuple<std::vector<uintptr_t>, int64_t, int64_t, bool, std::string, uintptr_t>;
+using PackingArgs = std::tuple<std::vector<std::tuple<std::string, int64_t, int64_t>>, bool>;
+using BanksArgs = std::tuple<std::vector<uintptr_t>, int64_t, int64_t, bool, std::string, uintptr_t, PackingArgs>;
+using GateArgs = std::tuple<float, float, float, bool>;
 using RouteArgs = std::tuple<int64_t, int, int, int64_t, uintptr_t, uintptr_t, uintptr_t>;
 using RowsArgs = std::tuple<uintptr_t, bool>;
 
@@ -32,8 +35,17 @@ pim::Engine unpack(const EngineArgs& args) {
 }
 
 pim::Banks unpack(const EngineArgs& engine, const BanksArgs& args) {
-  const auto& [addresses, outputs, inputs, transposed, dtype, bias] = args;
-  return {addresses, outputs, inputs, transposed, pim::kernels_for(std::get<0>(engine), dtype), at(bias)};
+  const auto& [addresses, outputs, inputs, transposed, dtype, bias, packed] = args;
+  const std::string& path = std::get<0>(engine);
+  pim::Packing packing{.interleaved = std::get<1>(packed)};
+  for (const auto& [format, bytes, detail] : std::get<0>(packed)) {
+    const int64_t depth = transposed ? outputs : inputs;
+    packing.parts[packing.count++] = {pim::format_for(path, std::get<1>(engine), format, depth, detail),
+                                      packing.line_bytes, detail};
+    packing.line_bytes += bytes;
+  }
+  const std::string& stored = packing.count ? std::get<1>(engine) : dtype;
+  return {addresses, outputs, inputs, transposed, pim::kernels_for(path, stored), at(bias), packing};
 }
 
 pim::Route unpack(const RouteArgs& args) {
@@ -62,9 +74,23 @@ void swiglu_layer(const EngineArgs& engine, const RouteArgs& route, uintptr_t x,
 }
 
 void moe(const EngineArgs& engine, uintptr_t x, uintptr_t ids, uintptr_t weights, int64_t tokens, int top_k,
-         const BanksArgs& gate_up, const BanksArgs& down, uintptr_t y) {
+         const BanksArgs& gate_up, const BanksArgs& down, uintptr_t y, const GateArgs& gate) {
+  const auto [limit, alpha, offset, interleaved] = gate;
   pim::moe(unpack(engine), at(x), at<int64_t>(ids), at<float>(weights), tokens, top_k, unpack(engine, gate_up),
-           unpack(engine, down), at(y));
+           unpack(engine, down), at(y), {limit, alpha, offset, interleaved});
+}
+
+void linear(const EngineArgs& engine, uintptr_t x, int64_t tokens, const BanksArgs& banks, uintptr_t out) {
+  pim::linear(unpack(engine), at(x), tokens, unpack(engine, banks), at(out));
+}
+
+void expand(const EngineArgs& engine, const BanksArgs& banks, uintptr_t out) {
+  pim::expand(unpack(engine), unpack(engine, banks), at(out));
+}
+
+void quantize(const EngineArgs& engine, const std::string& format, uintptr_t matrix, int64_t rows, int64_t depth,
+              uintptr_t out) {
+  pim::quantize(unpack(engine), format, at(matrix), rows, depth, at<uint8_t>(out));
 }
 
 void sum_places(const EngineArgs& engine, const RouteArgs& route, uintptr_t rows, int64_t width, uintptr_t weights,
@@ -109,6 +135,9 @@ NB_MODULE(_native, module) {
   module.def("to_tokens", to_tokens, without_gil);
   module.def("swiglu_layer", swiglu_layer, without_gil);
   module.def("moe", moe, without_gil);
+  module.def("linear", linear, without_gil);
+  module.def("expand", expand, without_gil);
+  module.def("quantize", quantize, without_gil);
   module.def("sum_places", sum_places, without_gil);
   module.def("sum_places_backward", sum_places_backward, without_gil);
   module.def("down_backward", down_backward, without_gil);

@@ -28,6 +28,11 @@ void to_places(Engine engine, const Route& route, Rows rows, Banks banks, void* 
   clear_unused(kernels, route, out, banks.outputs);
 }
 
+void linear(Engine engine, const void* x, int64_t tokens, Banks banks, void* out) {
+  int32_t offsets[] = {0, int32_t(tokens)};
+  to_places(engine, {tokens, 1, 1, tokens, offsets, nullptr, nullptr}, {x, false}, banks, out);
+}
+
 void to_tokens(Engine engine, const Route& route, const void* hidden, const float* weights, Banks banks, void* y) {
   const Job job(engine, route, nullptr, 0, 0, &banks);
   job.weighted_sum(weights, y, [&](Worker& worker, std::span<const Block> wave) {
@@ -41,18 +46,19 @@ void to_tokens(Engine engine, const Route& route, const void* hidden, const floa
 }
 
 void swiglu_layer(Engine engine, const Route& route, const void* x, const float* weights, Banks gate_up, Banks down,
-                  void* y, void* gates) {
+                  void* y, void* gates, Gate kind) {
   const Kernels& kernels = engine.kernels;
-  const int64_t width = down.inputs;
+  const int64_t width = down.inputs, step = kind.interleaved ? 2 : 1;
   const Job job(engine, route, &gate_up, width, least_tiles(engine), &down);
   job.weighted_sum(weights, y, [&](Worker& worker, std::span<const Block> wave) {
     job.for_each_tile(wave, [&](const Tile& tile) {
       const auto [block, column, columns] = tile;
       const Packed inputs = job.gather(worker, *block, {x, true});
-      const int stride =
-          job.multiply(worker, worker.tile, inputs, gate_up, tile, job.weights_at(gate_up, *block, width + column));
-      job.multiply(worker, worker.second_tile, inputs, gate_up, {block, width + column, columns},
-                   job.weights_after(tile));
+      const int64_t first = step * column, second = kind.interleaved ? first + columns : width + column;
+      const int stride = job.multiply(worker, worker.tile, inputs, gate_up, {block, first, columns},
+                                      job.weights_at(gate_up, *block, second));
+      job.multiply(worker, worker.second_tile, inputs, gate_up, {block, second, columns},
+                   job.weights_after(tile, step));
       for (int row = 0; row < block->rows; ++row) {
         float *gate = worker.tile + row * stride, *up = worker.second_tile + row * stride;
         if (gates) {
@@ -60,7 +66,7 @@ void swiglu_layer(Engine engine, const Route& route, const void* x, const float*
           kernels.narrow(element(kernels, gates, at), gate, columns);
           kernels.narrow(element(kernels, gates, at + width), up, columns);
         }
-        kernels.swiglu(gate, up, columns);
+        kernels.swiglu(gate, up, columns, kind, worker.work);
         kernels.narrow(worker.narrowed + row * stride, gate, columns);
         worker.rows[row] = worker.narrowed + row * stride;
       }
@@ -71,7 +77,7 @@ void swiglu_layer(Engine engine, const Route& route, const void* x, const float*
 }
 
 void moe(Engine engine, const void* x, const int64_t* ids, const float* weights, int64_t tokens, int top_k,
-         Banks gate_up, Banks down, void* y) {
+         Banks gate_up, Banks down, void* y, Gate kind) {
   const int experts = gate_up.addresses.size();
   for (int64_t first = 0; first < tokens;) {
     const int64_t count = divide_up(tokens - first, divide_up(tokens - first, kMostTokens));
@@ -80,7 +86,7 @@ void moe(Engine engine, const void* x, const int64_t* ids, const float* weights,
     const Route route{count, top_k, experts, slots, offsets, pairs, pairs + slots};
     fill_route(route, ids + first * top_k, first);
     swiglu_layer(engine, route, element(engine.kernels, x, at), weights + first * top_k, gate_up, down,
-                 element(engine.kernels, y, at), nullptr);
+                 element(engine.kernels, y, at), nullptr, kind);
     first += count;
   }
 }

@@ -1,11 +1,13 @@
 #include "job.h"
 
+#include "packing.h"
+
 namespace pim {
 namespace {
 
 // A wave is the blocks whose packed hidden rows are alive at once: about this many words per thread.
 constexpr int64_t kWaveWords = 1 << 19;
-constexpr int kRowsAhead = 4;
+constexpr int kRowsAhead = 4, kFewRows = 10;
 
 int64_t whole_lines(int64_t floats) { return divide_up(floats, 16) * 16; }
 
@@ -27,8 +29,7 @@ Job::Job(Engine engine, const Route& route, const Banks* first, int64_t columns,
       route_(route),
       first_(first),
       second_(second),
-      team_(engine.threads, std::max(rounded_floats(first), rounded_floats(second)),
-            first ? method(*first).packed_words(kBlockRows, first->inputs) : 0) {
+      team_(engine.threads, std::max(rounded_floats(first), rounded_floats(second)), input_floats(first)) {
   cut_blocks();
   if (first) cut_tiles(columns, least_tiles);
   if (second) hidden_ = memory_.hidden.reserve(cut_waves(engine.threads));
@@ -36,7 +37,7 @@ Job::Job(Engine engine, const Route& route, const Banks* first, int64_t columns,
 
 // Cuts each expert's buffer into blocks of whole panels and of about one size.
 void Job::cut_blocks() {
-  const int panel_rows = method(first_ ? *first_ : *second_).panel_rows,
+  const int panel_rows = method(first_ ? *first_ : *second_, kBlockRows).panel_rows,
             most_rows = kBlockRows / panel_rows * panel_rows;
   memory_.blocks.clear();
   for (int expert = 0; expert < route_.experts; ++expert) {
@@ -68,7 +69,7 @@ int64_t Job::cut_waves(int threads) {
   int64_t words = 0, most = 0;
   for (size_t i = 0; i < memory_.blocks.size(); ++i) {
     memory_.blocks[i].hidden_at = words;
-    words += method(*second_).packed_words(memory_.blocks[i].rows, second_->inputs);
+    words += method(*second_, memory_.blocks[i].rows).packed_words(memory_.blocks[i].rows, second_->inputs);
     most = std::max(most, words);
     if (words >= kWaveWords * threads || i + 1 == memory_.blocks.size()) {
       memory_.wave_ends.push_back(i + 1);
@@ -78,13 +79,31 @@ int64_t Job::cut_waves(int threads) {
   return most;
 }
 
+// Both parts of a joined matrix must take the rows in one layout.
+int Job::most_packed_rows(const Banks& banks) const {
+  const Packing& packing = banks.packing;
+  if (!packing.count || banks.transposed || packing.interleaved) return 0;
+  const Format &first = packing.parts[0].format, &last = packing.parts[packing.count - 1].format;
+  return first.method.pack == last.method.pack ? std::min(first.most_rows, kernels_.most_packed_rows) : 0;
+}
+
+int64_t Job::input_floats(const Banks* banks) const {
+  if (!banks) return 0;
+  const int few = std::max(most_packed_rows(*banks), 1);
+  return std::max(method(*banks, few).packed_words(few, banks->inputs),
+                  method(*banks, kBlockRows).packed_words(kBlockRows, banks->inputs));
+}
+
 int64_t Job::rounded_floats(const Banks* banks) const {
-  return is_rounded(banks) ? banks->inputs * kWideColumns * kernels_.element_bytes / sizeof(float) : 0;
+  return is_rounded(banks) && most_packed_rows(*banks) < kBlockRows
+             ? banks->inputs * kWideColumns * kernels_.element_bytes / sizeof(float)
+             : 0;
 }
 
 // The width that cuts `columns` into tiles of about one size.
 int Job::tile_columns(const Banks& banks, const Block& block, int64_t columns, int64_t least_tiles) const {
-  const int most = std::min(method(banks).tile_stride(block.rows), is_rounded(&banks) ? kWideColumns : kMostColumns);
+  const int most =
+      std::min(plain_method(banks).tile_stride(block.rows), is_rounded(&banks) ? kWideColumns : kMostColumns);
   return divide_up(divide_up(columns, std::max(divide_up(columns, most), least_tiles)), kTileColumns) * kTileColumns;
 }
 
@@ -93,24 +112,25 @@ Packed Job::gather(Worker& worker, const Block& block, Rows rows) const {
   if (worker.gathered != &block) {
     for (int row = 0; row < block.rows; ++row)
       worker.rows[row] = row_at(kernels_, route_, rows, inputs.depth, block.place + row);
-    method(*first_).pack(inputs, worker.rows, 0, inputs.depth);
+    method(*first_, block.rows).pack(inputs, worker.rows, 0, inputs.depth);
     worker.gathered = &block;
   }
   return inputs;
 }
 
 void Job::pack_hidden(const Worker& worker, const Block& block, int64_t column, int64_t columns) const {
-  method(*second_).pack(packed_hidden(block), worker.rows, column, columns);
+  method(*second_, block.rows).pack(packed_hidden(block), worker.rows, column, columns);
 }
 
 const void* Job::weights_at(const Banks& banks, const Block& block, int64_t column) const {
+  if (banks.packing.count) return packed_row(banks, block.expert, banks.transposed ? 0 : column);
   const auto* matrix = reinterpret_cast<const void*>(banks.addresses[block.expert]);
   return element(banks.stored, matrix, banks.transposed ? column : column * banks.inputs);
 }
 
-const void* Job::weights_after(const Tile& tile) const {
+const void* Job::weights_after(const Tile& tile, int64_t outputs_per_column) const {
   const Tile& next = &tile == &memory_.tiles.back() ? tile : (&tile)[1];
-  return weights_at(*first_, *next.block, next.column);
+  return weights_at(*first_, *next.block, next.column * outputs_per_column);
 }
 
 // Rounds one tile's weights to the engine's dtype, so that no copy of a whole stack is made.
@@ -132,11 +152,39 @@ Weights Job::round(Worker& worker, const Banks& banks, Weights weights) const {
   return {worker.rounded, banks.transposed ? length : banks.inputs, weights.columns, worker.rounded};
 }
 
+void Job::multiply_packed(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile,
+                          const void* next) const {
+  const int expert = tile.block->expert;
+  if (inputs.rows <= most_packed_rows(banks))
+    return for_each_part(banks, expert, tile.column, tile.columns, next,
+                         [&](const Format& format, Weights part, int at) {
+                           format.method.multiply(out + at, inputs, part, worker.work);
+                         });
+  const Method& plain = plain_method(banks);
+  if (banks.transposed) {
+    expand_rows(kernels_, banks, expert, {0, banks.inputs}, {tile.column, tile.columns}, next, worker.rounded);
+    return plain.multiply(out, inputs, {worker.rounded, tile.columns, tile.columns, worker.rounded}, worker.work);
+  }
+  // Few rows use each weight so briefly that it must not leave the cache in between.
+  const int step = inputs.rows <= kFewRows ? 16 : tile.columns;
+  for (int first = 0; first < tile.columns; first += step) {
+    const int columns = std::min(step, tile.columns - first);
+    const void* after = first + step < tile.columns ? packed_row(banks, expert, tile.column + first + step) : next;
+    expand_rows(kernels_, banks, expert, {tile.column + first, columns}, {0, banks.inputs}, after, worker.rounded);
+    plain.multiply(out + first, inputs, {worker.rounded, banks.inputs, columns, worker.rounded}, worker.work);
+  }
+}
+
 int Job::multiply(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile, const void* next) const {
-  const Weights weights{weights_at(banks, *tile.block, tile.column), banks.transposed ? banks.outputs : banks.inputs,
-                        tile.columns, next};
-  method(banks).multiply(out, inputs, is_rounded(&banks) ? round(worker, banks, weights) : weights, worker.work);
-  const int stride = method(banks).tile_stride(inputs.rows);
+  const Method& plain = plain_method(banks);
+  if (banks.packing.count) {
+    multiply_packed(worker, out, inputs, banks, tile, next);
+  } else {
+    const Weights weights{weights_at(banks, *tile.block, tile.column), banks.transposed ? banks.outputs : banks.inputs,
+                          tile.columns, next};
+    plain.multiply(out, inputs, is_rounded(&banks) ? round(worker, banks, weights) : weights, worker.work);
+  }
+  const int stride = plain.tile_stride(inputs.rows);
   if (banks.bias) {
     kernels_.widen(worker.row, element(kernels_, banks.bias, tile.block->expert * banks.outputs + tile.column),
                    tile.columns);

@@ -41,7 +41,7 @@ struct Worker {
         inputs(rounded + rounded_floats) {}
 
   float *tile, *second_tile, *narrowed, *row, *second_row, *work;
-  float* rounded;  // one tile's weights, where they are stored in another dtype
+  float* rounded;  // one tile's weights, where they are packed or stored in another dtype
   float* inputs;
   const Block* gathered = nullptr;  // whose rows `inputs` holds
   const void* rows[kBlockRows];
@@ -108,7 +108,7 @@ class Job {
 
   // The weights of a tile, and those that this thread is likely to need after them.
   const void* weights_at(const Banks& banks, const Block& block, int64_t column) const;
-  const void* weights_after(const Tile& tile) const;
+  const void* weights_after(const Tile& tile, int64_t outputs_per_column = 1) const;
 
   // Fills `out` with a tile of the product, bias included, and returns its stride.
   int multiply(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile, const void* next) const;
@@ -146,16 +146,25 @@ class Job {
   }
 
  private:
-  const Method& method(const Banks& banks) const { return banks.transposed ? kernels_.transposed : kernels_.row_major; }
-  bool is_rounded(const Banks* banks) const { return banks && &banks->stored != &kernels_; }
+  const Method& plain_method(const Banks& banks) const {
+    return banks.transposed ? kernels_.transposed : kernels_.row_major;
+  }
+  const Method& method(const Banks& banks, int rows) const {
+    return rows <= most_packed_rows(banks) ? banks.packing.parts[0].format.method : plain_method(banks);
+  }
+  bool is_rounded(const Banks* banks) const { return banks && (&banks->stored != &kernels_ || banks->packing.count); }
   Packed packed_hidden(const Block& block) const { return {hidden_ + block.hidden_at, block.rows, second_->inputs}; }
 
   void cut_blocks();
   void cut_tiles(int64_t columns, int least_tiles);
   int64_t cut_waves(int threads);
+  int most_packed_rows(const Banks& banks) const;
+  int64_t input_floats(const Banks* banks) const;
   int64_t rounded_floats(const Banks* banks) const;
   int tile_columns(const Banks& banks, const Block& block, int64_t columns, int64_t least_tiles) const;
   Weights round(Worker& worker, const Banks& banks, Weights weights) const;
+  void multiply_packed(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile,
+                       const void* next) const;
   void add_wave(Worker& worker, std::span<const Block> wave, const float* weights, float* sums, int64_t first,
                 int64_t last) const;
 

@@ -26,9 +26,10 @@ struct Packed {
 // The part of a matrix that gives one tile.
 struct Weights {
   const void* at;
-  int64_t stride;  // elements between its rows, as they lie
+  int64_t stride;  // elements between its rows, as they lie, or bytes if they are packed
   int columns;
-  const void* next;  // that of the following call, to prefetch
+  const void* next;    // that of the following call, to prefetch
+  int64_t detail = 0;  // the address of a format's grid, or the width of FP8's blocks
 };
 
 // The product of a block and matrices of one layout.
@@ -54,18 +55,48 @@ struct Gradient {
                    int64_t target_stride, float* work);
 };
 
+// Rows of some dtype, to write to.
+struct Target {
+  char* at;
+  int64_t stride_bytes;
+  int element_bytes;
+  void (*narrow)(void* out, const float* row, int64_t columns);
+
+  __attribute__((always_inline)) void put(int64_t row, int64_t column, const float* values, int64_t count) const {
+    narrow(at + row * stride_bytes + column * element_bytes, values, count);
+  }
+};
+
+// One way of packing each row of a matrix into bytes.
+struct Format {
+  // Writes the weights [first, first + count) of each row, which has `depth`.
+  void (*expand)(Target target, Weights weights, int64_t depth, int64_t first, int64_t count) = nullptr;
+  // Blocks of up to this many rows are multiplied by the packed weights as they lie. It writes no spare column.
+  int most_rows = 0;
+  Method method = {};
+};
+
+// What lies between the two products: min(gate, limit) * sigmoid(alpha * that) * (clamp(up, limit) + offset).
+struct Gate {
+  float limit = __builtin_inff(), alpha = 1, offset = 0;
+  bool interleaved = false;  // whether gate and up take turns, in place of all gates coming first
+};
+
 // Rows of fp32 have room for whole vectors, except for `sum` and the row of `narrow`.
 struct Kernels {
   int element_bytes;
   Method row_major, transposed;
+  // Beyond this, expanding packed weights for `row_major` is faster than any format's own method.
+  int most_packed_rows;
   Gradient gradient;
   // From the dtype to fp32, and rounded back.
   void (*widen)(float* out, const void* row, int64_t columns);
   void (*narrow)(void* out, const float* row, int64_t columns);
   // sum += scale * row
   void (*accumulate)(float* sum, const float* row, float scale, int columns);
-  // gate = silu(gate) * up
-  void (*swiglu)(float* gate, const float* up, int columns);
+  // The result replaces `gate`. If they are interleaved, the values run on from `gate` into `up`, and `work` has
+  // room for both.
+  void (*swiglu)(float* gate, float* up, int columns, Gate kind, float* work);
   // Back through scale * row, whose gradient is `incoming`. Returns the gradient of scale, and leaves that of
   // row in `row` and the product itself in `incoming`.
   float (*scale_backward)(float* incoming, float* row, float scale, int columns);

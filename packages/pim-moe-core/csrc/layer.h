@@ -12,6 +12,19 @@
 
 namespace pim {
 
+// How a matrix's rows, as they lie, are packed. It may be joined from two of one height and of different formats. A
+// line then holds one row of each, and the rows are counted through the first and then the second, or in turns.
+struct Packing {
+  struct Part {
+    Format format;
+    int64_t offset, detail;
+  };
+  int count = 0;  // of parts, and 0 if the matrix is not packed
+  Part parts[2] = {};
+  int64_t line_bytes = 0;
+  bool interleaved = false;
+};
+
 // One matrix [outputs, inputs] for each expert, wherever it lies.
 struct Banks {
   std::span<const uintptr_t> addresses;
@@ -20,6 +33,7 @@ struct Banks {
   bool transposed;        // whether each lies as [inputs, outputs]
   const Kernels& stored;  // those of its own dtype, from which it is rounded to the engine's as it is read
   const void* bias;       // [E, outputs]
+  Packing packing = {};
 };
 
 struct Engine {
@@ -42,11 +56,17 @@ void to_tokens(Engine engine, const Route& route, const void* hidden, const floa
 // Both, with SwiGLU between them and the hidden rows kept in cache. `gates` [P, 2F], unless it is null, gets
 // SwiGLU's input.
 void swiglu_layer(Engine engine, const Route& route, const void* x, const float* weights, Banks gate_up, Banks down,
-                  void* y, void* gates);
+                  void* y, void* gates, Gate kind = {});
 
 // Routing and `swiglu_layer`, for a batch of any length in bounded memory.
 void moe(Engine engine, const void* x, const int64_t* ids, const float* weights, int64_t tokens, int top_k,
-         Banks gate_up, Banks down, void* y);
+         Banks gate_up, Banks down, void* y, Gate kind = {});
+
+// out [T, outputs] = x [T, inputs] by the one matrix of `banks`
+void linear(Engine engine, const void* x, int64_t tokens, Banks banks, void* out);
+
+// out [E, outputs, inputs] = the weights of packed banks that are not transposed
+void expand(Engine engine, Banks banks, void* out);
 
 // y[token] = the sum over its slots of weights[pair] * rows[place]
 void sum_places(Engine engine, const Route& route, const void* rows, int64_t width, const float* weights, void* y);

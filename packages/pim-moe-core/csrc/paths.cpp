@@ -17,11 +17,16 @@ const Kernels& avx512(DType);
 const Kernels& avx512_bf16(DType);
 const Kernels& amx_bf16(DType);
 
+// And each of these cpu/packed.cpp.
+using Formats = Format(const char* name, DType, int64_t depth, int64_t detail);
+Formats portable_formats, avx2_formats, avx512_formats, avx512_vnni_formats;
+
 namespace {
 
 struct Path {
   std::string_view name;
   const Kernels& (*kernels)(DType);
+  Formats* formats;
 };
 
 #if defined(__x86_64__)
@@ -41,13 +46,15 @@ std::vector<Path> detect() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  if (has_bf16 && enable_amx()) found.push_back({"amx_bf16", amx_bf16});
-  if (has_bf16) found.push_back({"avx512_bf16", avx512_bf16});
-  if (has_avx512) found.push_back({"avx512", avx512});
-  if (has_avx2) found.push_back({"avx2", avx2});
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+  if (has_bf16 && enable_amx()) found.push_back({"amx_bf16", amx_bf16, avx512_vnni_formats});
+  if (has_bf16) found.push_back({"avx512_bf16", avx512_bf16, avx512_vnni_formats});
+  if (has_vnni) found.push_back({"avx512_vnni", avx512, avx512_vnni_formats});
+  if (has_avx512) found.push_back({"avx512", avx512, avx512_formats});
+  if (has_avx2) found.push_back({"avx2", avx2, avx2_formats});
 #endif
-  found.push_back({"portable", portable});
+  found.push_back({"portable", portable, portable_formats});
   return found;
 }
 
@@ -63,6 +70,14 @@ DType parse(std::string_view dtype) {
   throw std::invalid_argument("There is no kernel for " + std::string(dtype) + ". Use float32, bfloat16 or float16.");
 }
 
+const Path& path_named(std::string_view name) {
+  for (const Path& path : paths())
+    if (name.empty() || name == path.name) return path;
+  std::string known;
+  for (const Path& path : paths()) known += (known.empty() ? "" : ", ") + std::string(path.name);
+  throw std::invalid_argument("This CPU cannot run the path '" + std::string(name) + "'. Use one of: " + known + ".");
+}
+
 }  // namespace
 
 std::vector<std::string> path_names() {
@@ -72,11 +87,14 @@ std::vector<std::string> path_names() {
 }
 
 const Kernels& kernels_for(std::string_view name, std::string_view dtype) {
-  for (const Path& path : paths())
-    if (name.empty() || name == path.name) return path.kernels(parse(dtype));
-  std::string known;
-  for (const Path& path : paths()) known += (known.empty() ? "" : ", ") + std::string(path.name);
-  throw std::invalid_argument("This CPU cannot run the path '" + std::string(name) + "'. Use one of: " + known + ".");
+  return path_named(name).kernels(parse(dtype));
+}
+
+Format format_for(std::string_view name, std::string_view dtype, const std::string& format, int64_t depth,
+                  int64_t detail) {
+  const Format found = path_named(name).formats(format.c_str(), parse(dtype), depth, detail);
+  if (!found.expand) throw std::invalid_argument("There is no kernel for " + format + ". Reinstall pim-moe-core.");
+  return found;
 }
 
 }  // namespace pim

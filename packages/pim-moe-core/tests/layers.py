@@ -8,6 +8,8 @@ from pim_moe_core.torch import combine, down, matmul, moe, reference, route, up
 # Of the largest value: fp32 sums, or a few roundings to the dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
 DTYPES = list(TOLERANCE)
+# Packed weights take 16-bit rows as int8, whose step is twice that of bfloat16 at the largest of each 32 values.
+TOLERANCE[torch.int8] = 2**-5
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 every_layout = pytest.mark.parametrize("flip", [(False, False), (True, True)], ids=["row_major", "transposed"])
 

@@ -1,8 +1,8 @@
 """Mixture-of-Experts models across ranks, over one-sided writes.
 
 Importing the package registers "fluidic" with transformers, as an `experts_implementation` and an
-`ep_implementation`. It also lets `torch.load` make an `ExpertShare`, and drops one false warning of TrainingArguments.
-It changes nothing else.
+`ep_implementation`. It also lets `torch.load` make an `ExpertShare` and a `PackedWeight`, and drops one false
+warning of TrainingArguments. It changes nothing else.
 
 Shapes: T tokens, H hidden, E experts, K experts per token, R rows received, B banks on a rank.
 """
@@ -15,8 +15,18 @@ from fng import FabricError, OutOfStep, SetupError, StepAborted, StepTimeout
 
 with importing_private_names():
     from fluidic_expert_fabric._checkpoints import load_adapter, load_optimizer, save_optimizer, save_pretrained
-    from fluidic_expert_fabric._experts import ExpertShare
-    from fluidic_expert_fabric._hf import close, from_pretrained, rank, serve, shard, stats, unshard, world_size
+    from fluidic_expert_fabric._experts import ExpertShare, PackedWeight, load_packed  # noqa: F401  (pickles name it)
+    from fluidic_expert_fabric._hf import (
+        close,
+        from_pretrained,
+        load_tokenizer,
+        rank,
+        serve,
+        shard,
+        stats,
+        unshard,
+        world_size,
+    )
     from fluidic_expert_fabric._model import fabric_of
     from fluidic_expert_fabric._recovery import drain, move, rebalance, restore, seal, unseal
     from fluidic_expert_fabric._training import clip_grad_norm_, sync_gradients
@@ -33,6 +43,7 @@ __all__ = [
     "FabricError",
     "Layer",
     "OutOfStep",
+    "PackedWeight",
     "RankLost",
     "SetupError",
     "Stats",
@@ -46,6 +57,7 @@ __all__ = [
     "from_pretrained",
     "load_adapter",
     "load_optimizer",
+    "load_tokenizer",
     "move",
     "rank",
     "rebalance",

@@ -68,6 +68,7 @@ constexpr Kernels kTable{
     .element_bytes = sizeof(typename F::Element),
     .row_major = RowMajor<F, Outer>::kMethod,
     .transposed = Transposed<F, Outer>::kMethod,
+    .most_packed_rows = Outer::kMostPackedRows,
     .gradient = Transposed<F, Outer>::kGradient,
     .widen = widen<typename F::Single>,
     .narrow = narrow<F>,

@@ -59,6 +59,7 @@ struct InRegisters {
 
   // The same for transposed weights: up to here, staging them costs more than it saves.
   static constexpr int kMostStreamedRows = 18;
+  static constexpr int kMostPackedRows = kBlockRows;
 
   template <int OutStride, int Vectors = kVectors, class Stride, class Ahead>
   static __attribute__((noinline)) void multiply(int rows, float* out, const float* strip, Stride stride,
@@ -105,6 +106,8 @@ struct InAmxTiles {
 
   static bool prefers_dots(int rows, int64_t) { return rows <= 10; }
   static constexpr int kMostStreamedRows = 6;
+  // Integer tiles would have to be stored and scaled after every 32 weights, which costs more than they save.
+  static constexpr int kMostPackedRows = 24;
 
   // torch uses the tiles on the same threads, in shapes of its own.
   InAmxTiles() {

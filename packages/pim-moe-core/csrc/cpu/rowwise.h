@@ -1,6 +1,7 @@
 // What happens to one row between the products. kernels.h describes each function.
 #pragma once
 
+#include "../kernels.h"
 #include "formats.h"
 
 namespace pim {
@@ -23,19 +24,35 @@ void narrow(void* out, const float* row, int64_t columns) {
   std::memcpy(to + i, rest, (columns - i) * sizeof *to);
 }
 
-void accumulate(float* sum, const float* row, float scale, int columns) {
+inline void accumulate(float* sum, const float* row, float scale, int columns) {
   int i = 0;
   for (; i + kLanes <= columns; i += kLanes) store(sum + i, load(sum + i) + scale * load(row + i));
   for (; i < columns; ++i) sum[i] += scale * row[i];
 }
 
-void swiglu(float* gate, const float* up, int columns) {
-  for (int i = 0; i < columns; i += kLanes)
-    store(gate + i, times_sigmoid(load(gate + i), load(gate + i)) * load(up + i));
+template <int First, int... I>
+PIM_INLINE Vec every_other(const float* from, std::integer_sequence<int, I...>) {
+  return shuffle<(First + 2 * I)...>(load(from), load(from + kLanes));
+}
+
+inline void swiglu(float* gate, float* up, int columns, Gate kind, float* work) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  if (kind.interleaved) {
+    std::memcpy(work, gate, columns * sizeof(float));
+    std::memcpy(work + columns, up, columns * sizeof(float));
+  }
+  const Vec limit = splat(kind.limit);
+  for (int i = 0; i < columns; i += kLanes) {
+    Vec g = kind.interleaved ? every_other<0>(work + 2 * i, lanes) : load(gate + i);
+    Vec u = kind.interleaved ? every_other<1>(work + 2 * i, lanes) : load(up + i);
+    g = g > limit ? limit : g;
+    u = u > limit ? limit : u < -limit ? -limit : u;
+    store(gate + i, times_sigmoid(g, g * kind.alpha) * (u + kind.offset));
+  }
 }
 
 // In both, the spare lanes of `incoming` may hold NaN, and those of a widened row are zeros.
-float scale_backward(float* incoming, float* row, float scale, int columns) {
+inline float scale_backward(float* incoming, float* row, float scale, int columns) {
   Vec dot{};
   for (int i = 0; i < columns; i += kLanes) {
     const Vec d = first_lanes(load(incoming + i), columns - i), value = load(row + i);
@@ -46,7 +63,7 @@ float scale_backward(float* incoming, float* row, float scale, int columns) {
   return sum_lanes(dot);
 }
 
-float swiglu_backward(float* incoming, float* gate, float* up, float scale, int columns) {
+inline float swiglu_backward(float* incoming, float* gate, float* up, float scale, int columns) {
   Vec dot{};
   for (int i = 0; i < columns; i += kLanes) {
     const Vec d = first_lanes(load(incoming + i), columns - i), g = load(gate + i), u = load(up + i);

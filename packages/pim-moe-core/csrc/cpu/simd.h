@@ -50,14 +50,20 @@ PIM_INLINE void store(void* to, V value) {
 PIM_INLINE Vec broadcast(const float* word) { return (Vec)(Bits{} | load<uint32_t>(word)); }
 PIM_INLINE Vec splat(float value) { return broadcast(&value); }
 
+// The lanes of b count from kLanes.
+template <int... Lane>
+PIM_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Ints{Lane...});
+#endif
+}
+
 // One of the two results of swapping a's odd runs of `Run` lanes with b's even ones.
 template <int Run, bool Second, int... I>
 PIM_INLINE Vec swap_runs(Vec a, Vec b, std::integer_sequence<int, I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, ((I & Run ? kLanes + I - Run : I) + Second * Run)...);
-#else
-  return __builtin_shuffle(a, b, Ints{((I & Run ? kLanes + I - Run : I) + Second * Run)...});
-#endif
+  return shuffle<((I & Run ? kLanes + I - Run : I) + Second * Run)...>(a, b);
 }
 
 template <int Run>

@@ -6,6 +6,7 @@ from fng.cuda import Kernel
 
 _FOLDER = Path(__file__).with_name("kernels")
 ROUTE = Kernel(_FOLDER / "route.cu", "route")
+EXPAND = Kernel(_FOLDER / "expand.cu", "expand")
 GATHER = Kernel(_FOLDER / "rows.cu", "gather")
 SWIGLU = Kernel(_FOLDER / "rows.cu", "swiglu")
 SWIGLU_BACKWARD = Kernel(_FOLDER / "rows.cu", "swiglu_backward")

@@ -2,16 +2,20 @@
 
 from fluidic_expert_fabric._checkpoints._adapter import inject_adapter, load_adapter
 from fluidic_expert_fabric._checkpoints._extras import keep_extras
-from fluidic_expert_fabric._checkpoints._fp8 import take_fp8_block
+from fluidic_expert_fabric._checkpoints._gguf import GgufModel
 from fluidic_expert_fabric._checkpoints._in_place import load_weights
 from fluidic_expert_fabric._checkpoints._model import save_pretrained
 from fluidic_expert_fabric._checkpoints._optimizer import load_optimizer, save_optimizer
-from fluidic_expert_fabric._checkpoints._reading import damaged, files_in_index, read_json
+from fluidic_expert_fabric._checkpoints._reading import Lazy, damaged, files_in_index, read_json
+from fluidic_expert_fabric._checkpoints._schemes import Scheme, take_scheme
 from fluidic_expert_fabric._checkpoints._source import CheckpointFiles, CheckpointSource
 
 __all__ = [
     "CheckpointFiles",
     "CheckpointSource",
+    "GgufModel",
+    "Lazy",
+    "Scheme",
     "damaged",
     "files_in_index",
     "inject_adapter",
@@ -22,5 +26,5 @@ __all__ = [
     "read_json",
     "save_optimizer",
     "save_pretrained",
-    "take_fp8_block",
+    "take_scheme",
 ]

@@ -4,12 +4,11 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from fluidic_expert_fabric._checkpoints._fp8 import Lazy
 from fluidic_expert_fabric._checkpoints._hub_names import StandIn
+from fluidic_expert_fabric._checkpoints._reading import Lazy
 
 
 class Entry(NamedTuple):
@@ -65,4 +64,4 @@ class Conversion:
 
 def shape_only(stored: Lazy) -> Tensor:
     """In place of reading it."""
-    return torch.empty(stored.shape, device="meta")
+    return stored.blank().float()

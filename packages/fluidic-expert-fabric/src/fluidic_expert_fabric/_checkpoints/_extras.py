@@ -10,11 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fluidic_expert_fabric._checkpoints._fp8 import Lazy, ScaledTensor
 from fluidic_expert_fabric._checkpoints._job import Job
-from fluidic_expert_fabric._checkpoints._reading import StoredTensor
-from fluidic_expert_fabric._checkpoints._writing import Blank, Piece
+from fluidic_expert_fabric._checkpoints._layouts import Layout
+from fluidic_expert_fabric._checkpoints._published import PackedTensor
+from fluidic_expert_fabric._checkpoints._reading import Lazy, StoredTensor
+from fluidic_expert_fabric._checkpoints._writing import Piece
 from fluidic_expert_fabric._core import logger
 from fluidic_expert_fabric._model import patch
 
@@ -35,8 +37,8 @@ class Extras:
     def __bool__(self) -> bool:
         return bool(self._tensors)
 
-    def blanks(self, job: Job, dtype: torch.dtype) -> dict[str, Blank]:
-        """Collective. FP8 becomes `dtype`, as in the rest of the model."""
+    def blanks(self, job: Job, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Collective. They are on the meta device. Those that are quantized stand for `dtype`."""
         try:
             intact = self._state() == self._as_opened
         except OSError:
@@ -50,18 +52,22 @@ class Extras:
             )
             return {}
         return {
-            key: Blank(stored.shape, stored.dtype if isinstance(stored, StoredTensor) else dtype)
+            key: stored.blank() if isinstance(stored, StoredTensor) else stored.blank().to(dtype)
             for key, stored in self._tensors.items()
         }
 
-    def pieces(self, job: Job, blanks: Mapping[str, Blank]) -> Iterator[Piece]:
+    def pieces(self, job: Job, blanks: Mapping[str, Tensor], layout: Layout) -> Iterator[Piece]:
         """The ranks take turns."""
         for key in list(blanks)[job.members.index(job.rank) :: len(job.members)]:
-            yield Piece(key, self._tensors[key][...].to(blanks[key].dtype))
+            yield from (
+                Piece(*each) for each in layout.stored(key, self._tensors[key][...].to(blanks[key].dtype)).items()
+            )
 
     def _kept_open(self, stored: Any) -> Any:
-        if isinstance(stored, ScaledTensor):
-            return replace(stored, values=self._kept_open(stored.values), scales=self._kept_open(stored.scales))
+        if isinstance(stored, PackedTensor):
+            return replace(
+                stored, codes=self._kept_open(stored.codes), scales=stored.scales and self._kept_open(stored.scales)
+            )
         if stored.path not in self._files:
             self._files[stored.path] = os.open(stored.path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._files[stored.path])
@@ -69,9 +75,8 @@ class Extras:
 
     def _state(self) -> list[bytes]:
         """Of the contents, since a file's time also changes when it is only touched."""
-        stored = (each.values if isinstance(each, ScaledTensor) else each for each in self._tensors.values())
         sizes = [str(os.fstat(file).st_size).encode() for file in self._files.values()]
-        return sizes + [each.first_bytes(64) for each in stored]
+        return sizes + [each.first_bytes(64) for each in self._tensors.values()]
 
 
 def keep_extras(model: Any, tensors: Mapping[str, Lazy]) -> None:

@@ -1,40 +1,55 @@
 """A sharded model's tensors as its family's checkpoints name them. transformers converts, an expert at a time."""
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
+from fluidic_expert_fabric._checkpoints._layouts import Layout, WholeRows, published_layout
 from fluidic_expert_fabric._checkpoints._writing import Blank, Piece, blank_like
+from fluidic_expert_fabric._experts import PackedWeight, Split
 
 # The name of one expert's tensor: what is before its number, the number, and the rest.
 NUMBERED = re.compile(r"(.*experts?[._])(\d+)(\..*)")
 
 
 class HubTensors:
-    """`blanks` are the tensors of the whole checkpoint.
+    """`blanks` are the tensors of the whole checkpoint, in which `layout` stores its `weights`.
 
     Args:
         stacks: this rank's share of the tensors that have one entry for each expert first.
         convert: False keeps the names and layouts that the model has in memory, which transformers loads too.
+        gather: tells all ranks' values.
     """
 
     def __init__(
-        self, model: Any, dense: Mapping[str, Tensor], stacks: Mapping[str, Tensor], num_experts: int, convert: bool
+        self,
+        model: Any,
+        dense: Mapping[str, Tensor],
+        stacks: Mapping[str, Tensor],
+        num_experts: int,
+        convert: bool,
+        gather: Callable[[bool], list[bool]],
     ) -> None:
         self._model, self._dense, self._stacks, self._num_experts = model, dense, stacks, num_experts
         self._conversions = _conversions_of(model) if convert else []
-        if not self._plan():
-            # This family's files mix several stacks in one list of experts.
-            self._conversions = []
+        self.layout = Layout()
+        if packed := [each.packed for each in (*dense.values(), *stacks.values()) if isinstance(each, PackedWeight)]:
+            self.layout = published_layout(model, packed)
+            if not all(gather(convert and self._keeps_every_bit())):
+                self.layout = WholeRows()
+        # Some families' files mix several stacks in one list of experts.
+        if isinstance(self.layout, WholeRows) or not self._plan():
+            self._conversions, self.layout = [], WholeRows() if packed else self.layout
             self._plan()
 
     def dense_pieces(self) -> Iterator[Piece]:
-        yield from (Piece(name, tensor) for name, tensor in self._converted(self._dense).items())
+        for name, weight in self._renamed(self._dense).items():
+            yield from (Piece(*each) for each in self.layout.stored(name, weight).items())
 
     def expert_pieces(self, banks: Sequence[tuple[int, int]]) -> Iterator[Piece]:
         """`banks` are given with their experts."""
@@ -43,10 +58,28 @@ class HubTensors:
                 for key, tensor in self._converted({name: stack[bank : bank + 1]}).items():
                     yield _piece_of(key, tensor, expert)
 
+    def _keeps_every_bit(self) -> bool:
+        """Whether no conversion expands this rank's packed weights, and the layout holds them all."""
+        experts = ({name: stack[bank : bank + 1]} for name, stack in self._stacks.items() for bank in range(len(stack)))
+        for given in itertools.chain([self._dense], experts):
+            try:
+                before, after = (
+                    {name: each.packed for name, each in tensors.items() if isinstance(each, PackedWeight)}
+                    for tensors in (given, self._renamed(given))
+                )
+            except (ValueError, KeyError):
+                return False
+            if sum(each.nbytes for each in before.values()) != sum(each.nbytes for each in after.values()):
+                return False
+            if not all(self.layout.holds(name, each) for name, each in after.items()):
+                return False
+        return True
+
     def _plan(self) -> bool:
         """Whether converting each expert alone gives the same tensors as converting the whole model."""
-        dense = {name: torch.empty_like(tensor, device="meta") for name, tensor in self._dense.items()}
+        dense = {name: tensor.to("meta") for name, tensor in self._dense.items()}
         whole = dense | {name: _empty(stack, self._num_experts) for name, stack in self._stacks.items()}
+        self.weights = self._renamed(whole)
         self.blanks = {name: blank_like(tensor) for name, tensor in self._converted(whole).items()}
         pieced = {name: blank_like(tensor) for name, tensor in self._converted(dense).items()}
         for name, stack in self._stacks.items():
@@ -66,6 +99,9 @@ class HubTensors:
         return fits
 
     def _converted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.layout.all_stored(self._renamed(tensors))
+
+    def _renamed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         stand_in: Any = StandIn(self._model, self._conversions, tensors)
         converted: dict[str, Tensor] = revert_weight_conversion(stand_in, dict(tensors))
         return converted
@@ -104,7 +140,7 @@ def loading_conversions(model: Any) -> list[Any]:
 
 
 def _empty(stack: Tensor, count: int) -> Tensor:
-    return stack.new_empty((count, *stack.shape[1:]), device="meta")
+    return Split().empty_like(stack.to("meta"), count)
 
 
 def _piece_of(key: str, tensor: Tensor, expert: int) -> Piece:

@@ -13,10 +13,11 @@ from fluidic_expert_fabric._checkpoints._conversion import shape_only
 from fluidic_expert_fabric._checkpoints._extras import extras_of
 from fluidic_expert_fabric._checkpoints._hub_names import loading_conversions
 from fluidic_expert_fabric._checkpoints._job import Folder, path_of, together, unwrapped
-from fluidic_expert_fabric._checkpoints._reading import files_in_index
+from fluidic_expert_fabric._checkpoints._reading import files_in_index, read_json
+from fluidic_expert_fabric._checkpoints._schemes import Scheme, scheme_of
 from fluidic_expert_fabric._checkpoints._source import CheckpointFiles, CheckpointSource
 from fluidic_expert_fabric._core import CheckpointError, require_names
-from fluidic_expert_fabric._experts import ExpertStore, fill, plain_name, stack_names
+from fluidic_expert_fabric._experts import ExpertStore, fill, layout_of, plain_name, stack_names
 from fluidic_expert_fabric._model import fabric_of, sharded_layers
 from fluidic_expert_fabric._training import forget_steps
 
@@ -38,13 +39,20 @@ def load_weights(model: nn.Module, folder: Folder) -> None:
         layers = [_under_plain_name(layer.store, bare) for layer in sharded_layers(bare)]
         stacks = stack_names(layers)
         with job.stage():
-            files, transforms = CheckpointFiles(_weight_files(path)), loading_conversions(bare)
-            source = CheckpointSource(files, None, bare, ours, transforms, stacks, fabric.num_experts)
+            files = CheckpointFiles.of_safetensors(_weight_files(path), _scheme_in(path))
+            transforms = loading_conversions(bare)
+            source = CheckpointSource(files, bare, ours, transforms, stacks, fabric.num_experts)
             try:
-                shapes = {name: each.shape for name, each in source.conversion.convert(source.dense, shape_only)}
+                blanks = dict(source.conversion.convert(source.dense, shape_only))
             except (RuntimeError, ValueError) as error:
                 raise _misfit(path, f"its tensors cannot be joined ({error})") from error
-            _check_fits(bare, ours, shapes | {name: ours[name].shape for name in stacks}, path)
+            _check_fits(bare, ours, blanks | {name: ours[name] for name in stacks}, path)
+            blanks |= {
+                name: source.blank(layer, index) for layer in layers for index, name in enumerate(layer.full_names)
+            }
+            for name, blank in blanks.items():
+                if name in ours and layout_of(ours[name]) not in ((), layout_of(blank)):
+                    raise _misfit(path, f"{name} here is packed as {layout_of(ours[name])[0]}, and there it is not")
             wanted = [entry for entry in source.dense if entry.targets[0] in ours]
             for entry in wanted:
                 entry.stored[...]
@@ -67,6 +75,11 @@ def _under_plain_name(store: ExpertStore, model: nn.Module) -> ExpertStore:
     return renamed
 
 
+def _scheme_in(folder: Path) -> Scheme | None:
+    config = read_json(file) if (file := folder / "config.json").is_file() else {}
+    return scheme_of(settings) if (settings := config.get("quantization_config")) else None
+
+
 def _weight_files(folder: Path) -> list[str]:
     """As transformers chooses them."""
     if (single := folder / "model.safetensors").is_file():
@@ -76,7 +89,8 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(str(folder / name) for name in files_in_index(index))
 
 
-def _check_fits(model: Any, ours: dict[str, Tensor], shapes: dict[str, torch.Size], folder: Path) -> None:
+def _check_fits(model: Any, ours: dict[str, Tensor], blanks: dict[str, Tensor], folder: Path) -> None:
+    shapes = {name: blank.shape for name, blank in blanks.items()}
     require_names(model, "_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save")
     extras, unused = extras_of(model), model._keys_to_ignore_on_load_unexpected or ()
     for name, shape in shapes.items():

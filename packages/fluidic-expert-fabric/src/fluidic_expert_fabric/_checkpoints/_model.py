@@ -20,9 +20,9 @@ from fluidic_expert_fabric._checkpoints._hub_names import HubTensors
 from fluidic_expert_fabric._checkpoints._job import Folder, Job, path_of, together, unwrapped
 from fluidic_expert_fabric._checkpoints._replacing import replacing
 from fluidic_expert_fabric._checkpoints._stamps import STAMPS_KEY, stamp_of
-from fluidic_expert_fabric._checkpoints._writing import Files
+from fluidic_expert_fabric._checkpoints._writing import Files, blank_like
 from fluidic_expert_fabric._core import CheckpointError, require_names
-from fluidic_expert_fabric._experts import plain_name, split_parameters
+from fluidic_expert_fabric._experts import memory_of, plain_name, split_parameters
 from fluidic_expert_fabric._model import fabric_of, find_sharded, watch_of
 from fluidic_expert_fabric._training import check_still_equal
 from fng import check_count
@@ -87,10 +87,11 @@ def _check_size(size: int | str) -> None:
 def _save_weights(model: Any, folder: Path, max_shard_size: int | str, convert: bool) -> None:
     fabric = fabric_of(model)
     with replacing(fabric, "save_pretrained", folder, _WEIGHT_FILES) as (job, new):
-        tensors = HubTensors(model, *_dense_and_stacks(model), fabric.num_experts, convert)
+        tensors = HubTensors(model, *_dense_and_stacks(model), fabric.num_experts, convert, job.gather)
         extras = extras_of(model)
-        unused = {key: blank for key, blank in extras.blanks(job, model.dtype).items() if key not in tensors.blanks}
-        blanks = tensors.blanks | unused
+        unused = {key: blank for key, blank in extras.blanks(job, model.dtype).items() if key not in tensors.weights}
+        layout = tensors.layout
+        blanks = tensors.blanks | {key: blank_like(blank) for key, blank in layout.all_stored(unused).items()}
         shards = split_state_dict_into_shards_factory(
             blanks,
             get_storage_size=lambda blank: blank.nbytes,
@@ -104,14 +105,16 @@ def _save_weights(model: Any, folder: Path, max_shard_size: int | str, convert: 
                     "Save to another folder."
                 )
             if job.leads:
-                _write_configs(model, new, extras_lost=bool(extras and not unused))
+                _write_configs(
+                    model, new, layout.settings(tensors.weights | unused), extras_lost=bool(extras and not unused)
+                )
                 if shards.is_sharded:
                     index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
                     (new / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
         by_file = {file: {name: blanks[name] for name in names} for file, names in shards.filename_to_tensors.items()}
         files = Files(job, new, by_file, weights_stamps(job, model))
         dense = tensors.dense_pieces() if job.leads else ()
-        files.write(itertools.chain(dense, tensors.expert_pieces(job.own_part), extras.pieces(job, unused)))
+        files.write(itertools.chain(dense, tensors.expert_pieces(job.own_part), extras.pieces(job, unused, layout)))
         files.finish()
 
 
@@ -125,11 +128,15 @@ def _dense_and_stacks(model: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]
             raise ValueError(f"{name} is on the meta device, so it has no values to save. Load or initialise it.")
         if plain_name(name) not in ignored:
             (stacks if tensor in splits else dense)[plain_name(name)] = tensor.detach()
-    return remove_tied_weights_from_state_dict(dense, model), stacks
+    # It tells tied weights by their memory.
+    kept = remove_tied_weights_from_state_dict({name: memory_of(each) for name, each in dense.items()}, model)
+    return {name: dense[name] for name in kept}, stacks
 
 
-def _write_configs(model: Any, folder: Path, extras_lost: bool) -> None:
+def _write_configs(model: Any, folder: Path, quantization: dict[str, Any] | None, extras_lost: bool) -> None:
     config = copy.deepcopy(model.config)
+    if quantization:
+        config.quantization_config = quantization
     for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers") if extras_lost else ():
         if hasattr(config.get_text_config(), key):
             setattr(config.get_text_config(), key, 0)

@@ -9,11 +9,11 @@ import math
 import os
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from types import EllipsisType
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 import xxhash
@@ -33,6 +33,26 @@ DTYPES = {
     "C64": torch.complex64, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
+
+
+class Lazy(Protocol):
+    """A weight that is still on disk, in one tensor or in several."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def paths(self) -> tuple[str, ...]: ...
+
+    def take(self, rows: Sequence[int]) -> Self:
+        """Those entries of the first dimension."""
+
+    def first_bytes(self, count: int) -> bytes: ...
+
+    def blank(self) -> Tensor:
+        """What a read would give, on the meta device."""
+
+    def __getitem__(self, everything: EllipsisType) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,9 @@ class StoredTensor:
     def first_bytes(self, count: int) -> bytes:
         with self._open() as file:
             return os.pread(file.fileno(), min(count, math.prod(self.shape) * self.dtype.itemsize), self.offset)
+
+    def blank(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def __getitem__(self, everything: EllipsisType) -> Tensor:
         return self.read()
@@ -149,7 +172,7 @@ def _changed(path: str, name: str) -> CheckpointError:
     )
 
 
-def checksum_of(tensors: dict[str, StoredTensor]) -> int:
+def checksum_of(tensors: Mapping[str, Lazy]) -> int:
     """Of a sample, which tells two checkpoints of one shape apart."""
     keys = sorted(tensors)
     return zlib.crc32(b"".join(tensors[key].first_bytes(256) for key in keys[:: len(keys) // 64 + 1]))

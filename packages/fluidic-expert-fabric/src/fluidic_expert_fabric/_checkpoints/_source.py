@@ -1,4 +1,4 @@
-"""A model's safetensors files as a source of experts, whichever way they name them."""
+"""A model's files as a source of experts, whichever way they name them."""
 
 import functools
 import itertools
@@ -6,17 +6,18 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fluidic_expert_fabric._checkpoints._conversion import Conversion, Entry
-from fluidic_expert_fabric._checkpoints._fp8 import Lazy, with_scales
+from fluidic_expert_fabric._checkpoints._conversion import Conversion, Entry, shape_only
 from fluidic_expert_fabric._checkpoints._hub_names import NUMBERED
-from fluidic_expert_fabric._checkpoints._reading import StoredTensor, checksum_of, open_file
-from fluidic_expert_fabric._core import CheckpointError
-from fluidic_expert_fabric._experts import ExpertStore
+from fluidic_expert_fabric._checkpoints._published import with_scales
+from fluidic_expert_fabric._checkpoints._reading import Lazy, StoredTensor, checksum_of, open_file
+from fluidic_expert_fabric._checkpoints._schemes import Scheme
+from fluidic_expert_fabric._core import CheckpointError, logger
+from fluidic_expert_fabric._experts import ExpertStore, expanded, layout_of
 
 
 class CheckpointFiles:
@@ -26,7 +27,12 @@ class CheckpointFiles:
         checksum: of a sample, which tells two checkpoints of one shape apart.
     """
 
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], tensors: Mapping[str, Lazy]) -> None:
+        self._stamps = {path: _stamp_of(path) for path in paths}
+        self.tensors, self.checksum = tensors, checksum_of(tensors)
+
+    @classmethod
+    def of_safetensors(cls, paths: Sequence[str], scheme: Scheme | None) -> Self:
         for path in paths:
             if not path.endswith(".safetensors"):
                 raise CheckpointError(
@@ -34,11 +40,9 @@ class CheckpointFiles:
                     "save_pretrained, or load it with transformers and call fef.shard."
                 )
         # A rank may read them again after the program has changed its working directory.
-        self._stamps = {str(Path(path).absolute()): _stamp_of(path) for path in paths}
-        self.tensors: dict[str, StoredTensor] = {
-            key: stored for path in self._stamps for key, stored in open_file(path)[0].items()
-        }
-        self.checksum = checksum_of(self.tensors)
+        paths = [str(Path(path).absolute()) for path in paths]
+        tensors = {key: stored for path in paths for key, stored in open_file(path)[0].items()}
+        return cls(paths, with_scales(tensors, scheme))
 
     def read(self, stored: Lazy, dtype: torch.dtype, into: Tensor | None) -> Tensor:
         """Raises if its file has been rewritten, replaced or removed."""
@@ -70,7 +74,6 @@ class CheckpointSource:
     def __init__(
         self,
         files: CheckpointFiles,
-        fp8_block: tuple[int, int] | None,
         model: Any,
         parameters: Mapping[str, Tensor],
         transforms: Sequence[Any],
@@ -79,24 +82,46 @@ class CheckpointSource:
     ) -> None:
         # Each expert is converted as the only one of a model.
         shapes = {name: (1, *each.shape[1:]) if name in stacks else each.shape for name, each in parameters.items()}
-        blanks = {name: parameters[name].new_empty(shape, device="meta") for name, shape in shapes.items()}
+        blanks = {
+            name: torch.empty(shape, dtype=parameters[name].dtype, device="meta") for name, shape in shapes.items()
+        }
+        self._num_experts = num_experts
         self._files, self.conversion = files, Conversion(model, blanks, transforms)
         self.dense: list[Entry] = []
         # By stack, the tensors that have all experts, and by stack and expert those that have one.
         self._stacked: dict[str, list[Entry]] = defaultdict(list)
         self._single: dict[tuple[str, int], list[Entry]] = defaultdict(list)
-        self._sort(with_scales(files.tensors, fp8_block), stacks, num_experts)
+        self._sort(files.tensors, stacks, num_experts)
         self.unused = {entry.key: entry.stored for entry in self.dense if entry.targets[0] not in blanks}
 
     def read(self, layer: ExpertStore, expert: int, into: Sequence[Tensor] = ()) -> list[Tensor]:
         buffers = []
-        for name, stack, bank in itertools.zip_longest(layer.full_names, layer.stacks, into):
+        for index, (name, stack, bank) in enumerate(itertools.zip_longest(layer.full_names, layer.stacks, into)):
             entries = self._entries(name, expert)
             # A converter must not get the bank as its input, since it may return a view of it.
             direct = bank is not None and [each.pattern for each in entries] == [None]
             read = functools.partial(self._files.read, dtype=stack.dtype, into=bank[None] if direct else None)
-            buffers.append(self._converted(name, stack, entries, read))
+            buffers.append(layer.to_buffer(index, self._converted(name, stack, entries, read)))
         return buffers
+
+    def blank(self, layer: ExpertStore, index: int) -> Tensor:
+        """One expert's entry of a stack, on the meta device. It is packed if the files pack all experts alike."""
+        name, stack = layer.full_names[index], layer.stacks[index]
+        kinds = {
+            tuple(
+                sorted(
+                    (str(each.pattern), getattr(each.stored, "format", ""))
+                    for each in self._single.get((name, expert), ())
+                )
+            ): expert
+            for expert in range(self._num_experts)
+        }
+        found = [self._converted(name, stack, self._entries(name, expert), shape_only) for expert in kinds.values()]
+        if len({layout_of(each) for each in found}) == 1 and layout_of(found[0]):
+            return found[0].to(stack.dtype)
+        if any(layout_of(each.stored.blank()) for expert in kinds.values() for each in self._entries(name, expert)):
+            logger.warning("The tensors of %s are not all packed alike, so they cannot stay as they are.", name)
+        return expanded(found[0]).to(stack.dtype)
 
     def _entries(self, name: str, expert: int) -> list[Entry]:
         stacked = [each._replace(stored=each.stored.take([expert])) for each in self._stacked.get(name, ())]

@@ -20,6 +20,8 @@ class Stats:
         bytes_sent: the rows, ids, weights and sums written into peers' heaps.
         staged_bytes: those that were copied from a GPU to host memory on their way.
         gpudirect_ranks: the ranks whose rows travel by RDMA from GPU to GPU, and so are not staged.
+        expert_bytes: the memory of this rank's experts now, with their adapters and those read in for a lost rank.
+        dense_bytes: that of all its other parameters. Both are 0 for a bare Fabric.
     """
 
     rows_per_expert: list[int]
@@ -32,6 +34,8 @@ class Stats:
     staged_bytes: int
     lost_ranks: tuple[int, ...]
     gpudirect_ranks: tuple[int, ...]
+    expert_bytes: int = 0
+    dense_bytes: int = 0
 
 
 def collect_stats(exchange: Exchange, placement: Placement) -> Stats:

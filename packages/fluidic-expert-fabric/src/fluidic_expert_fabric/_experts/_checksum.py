@@ -7,13 +7,15 @@ import torch
 import xxhash
 from torch import Tensor
 
+from fluidic_expert_fabric._experts._packed import memory_of
+
 _CHUNK_BYTES = 16 << 20
 
 
 def checksum(tensors: Iterable[Tensor], seed: int = 0) -> int:
     digest = xxhash.xxh3_64(seed=seed)
     for tensor in tensors:
-        for chunk in byte_chunks(tensor.detach()):
+        for chunk in byte_chunks(memory_of(tensor)):
             digest.update(chunk.data)
     return digest.intdigest()
 

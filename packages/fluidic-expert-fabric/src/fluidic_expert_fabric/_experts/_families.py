@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.integrations import moe as hook
 
 from fluidic_expert_fabric._experts._lora import check_wrappers, wrappers_from
+from fluidic_expert_fabric._experts._packed import PackedWeight
 from fluidic_expert_fabric._experts._store import ExpertStore, is_experts
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -111,7 +112,7 @@ def check_experts(store: ExpertStore, block: nn.Module) -> None:
     if _is_quantized(module) or any(stack is not None and stack.element_size() == 1 for stack in stacks):
         raise _quantized(module)
     for leaf, stack in zip(store.stack_names, stacks, strict=True):
-        if stack is None or type(stack.data) is not Tensor:
+        if stack is None or type(stack.data) not in (Tensor, PackedWeight):
             raise ValueError(
                 f"{kind}.{leaf} is not a plain parameter, so it cannot be split by expert. "
                 "Shard the model before anything quantizes, parametrizes or distributes its experts."
@@ -158,6 +159,6 @@ def _is_quantized(module: nn.Module) -> bool:
 
 def _quantized(module: nn.Module) -> ValueError:
     return ValueError(
-        f"{type(module).__name__} holds quantized experts, and the kernels take float32, bfloat16 or float16. "
-        "Load a block-scaled FP8 checkpoint with fef.from_pretrained, and dequantize any other before sharding."
+        f"{type(module).__name__} holds experts that transformers has quantized in a way of its own. Load the "
+        "checkpoint with fef.from_pretrained, which keeps it packed, or shard an unquantized model with quantize=."
     )

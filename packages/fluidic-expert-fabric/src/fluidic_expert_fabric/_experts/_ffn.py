@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from pim_moe_core.torch import combine, down, matmul, route, up
+from pim_moe_core.torch import Packed, combine, down, matmul, route, up
 
 
 class Factors(NamedTuple):
@@ -50,7 +50,9 @@ class Ffn(NamedTuple):
 
     def run(self, rows: Tensor, banks: Tensor, weights: Tensor) -> Tensor:
         first, second = self.first, self.second
-        count = first.matrices.shape[0] if isinstance(first.matrices, Tensor) else sum(map(len, first.matrices))
+        count = (
+            first.matrices.shape[0] if isinstance(first.matrices, Tensor | Packed) else sum(map(len, first.matrices))
+        )
         routed = route(banks, count)
         hidden = up(rows, routed, first.matrices, first.biases)
         for a, b, scale in first.adapters:

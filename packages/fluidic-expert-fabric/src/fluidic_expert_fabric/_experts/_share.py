@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from fluidic_expert_fabric._experts._packed import PackedWeight
 from fng import FabricError
 
 # Whoever asks for the bare numbers is about to store them without the label.
@@ -73,9 +74,21 @@ class ExpertShare(Tensor):
     __create_chunk_list__ = __get_tensor_shard__ = __create_write_items__
 
 
+def with_label(tensor: Tensor, experts: Sequence[int]) -> Tensor:
+    if not isinstance(tensor, PackedWeight):
+        return ExpertShare.of(tensor, experts)
+    share = tensor.to_local()
+    share.experts = tuple(experts)
+    return share
+
+
+def label_of(tensor: Tensor) -> tuple[int, ...] | None:
+    return tensor.experts if isinstance(tensor, ExpertShare | PackedWeight) else None
+
+
 def without_label(tensor: Tensor, held: Sequence[int] | None) -> Tensor:
     """`torch.func.functional_call` puts a state dict's tensors in the parameters' places."""
-    if not isinstance(tensor, ExpertShare):
+    if not isinstance(tensor, ExpertShare | PackedWeight) or tensor.experts is None:
         return tensor
     if tensor.experts != tuple(range(len(tensor.experts)) if held is None else held):
         _refuse(tensor)
@@ -97,7 +110,7 @@ def _shares_in(values: Any) -> Iterator[ExpertShare]:
             yield from _shares_in(value)
 
 
-def _refuse(share: ExpertShare) -> NoReturn:
+def _refuse(share: Any) -> NoReturn:
     raise FabricError(
         f"This tensor holds only some of the experts, or all in another order: {list(share.experts)}. "
         "Call fef.save_pretrained(model, folder) on every rank. To read this rank's values, call its to_local()."

@@ -18,7 +18,7 @@ class ExpertSource(Protocol):
     """A checkpoint, or the peers that hold a copy."""
 
     def read(self, layer: ExpertStore, expert: int, into: Sequence[Tensor] = ()) -> list[Tensor]:
-        """The expert's buffers, on the CPU and in the layer's dtype. They may be those of `into`, to spare a copy."""
+        """The expert's buffers, on the CPU and as the layer holds them. To spare a copy, they may be `into`."""
         ...
 
 

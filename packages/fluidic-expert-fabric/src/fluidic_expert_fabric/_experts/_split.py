@@ -1,12 +1,13 @@
 """Which parameters are split over the ranks, and how each holds its experts. All others are dense."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fluidic_expert_fabric._experts._packed import PackedWeight, memory_of, with_memory
 from fluidic_expert_fabric._experts._store import ExpertStore, is_experts
 
 # Adafactor's means, in torch and in transformers: the dimension that each is taken over, and whether it stays.
@@ -22,7 +23,9 @@ class Split:
     after: int = 1
 
     def by_expert(self, tensor: Tensor) -> Tensor:
-        """A view with one entry for each expert first."""
+        """A view with one entry for each expert first. Of packed weights, it shows the bytes."""
+        if isinstance(tensor, PackedWeight):
+            return tensor.packed.data
         count = tensor.shape[self.axis] // (self.before * self.after)
         return torch.unflatten(tensor, self.axis, (self.before, count, self.after)).movedim(self.axis + 1, 0)
 
@@ -33,7 +36,12 @@ class Split:
     def take(self, tensor: Tensor, experts: Tensor) -> Tensor:
         """A copy that holds only `experts`, in that order."""
         chosen = self.by_expert(tensor)[experts.to(tensor.device)]
-        return chosen.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2).contiguous()
+        return with_memory(tensor, chosen.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2).contiguous())
+
+    def empty_like(self, tensor: Tensor, count: int) -> Tensor:
+        """A tensor of its kind with room for `count` experts."""
+        memory = memory_of(tensor)
+        return with_memory(tensor, memory.new_empty(self.shape(memory.shape, count)))
 
 
 def split_parameters(model: nn.Module) -> dict[nn.Parameter, Split]:
@@ -53,10 +61,10 @@ def split_names(model: nn.Module) -> set[str]:
     return {name for name, weight in model.named_parameters(remove_duplicate=False) if weight in splits}
 
 
-def keep_only(stores: Sequence[ExpertStore], experts: Sequence[int]) -> None:
+def keep_only(stores: Sequence[ExpertStore], experts: Sequence[int], but: Collection[Tensor] = ()) -> None:
     """Cut stores that hold all experts down to `experts`, in that order. The parameters keep their identity."""
     # A set, because layers may share their weights.
-    for stack in {stack for store in stores for stack in store.stacks}:
+    for stack in {stack for store in stores for stack in store.stacks} - set(but):
         stack.grad = None
         stack.data = Split().take(stack.data, torch.tensor(experts, dtype=torch.int64, device="cpu"))
     for store in stores:

@@ -1,7 +1,9 @@
 """The experts that one of transformers' experts modules holds: their names, their layout, and how to run them."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -11,10 +13,14 @@ from transformers.integrations import moe as hook
 
 from fluidic_expert_fabric._core import require_names
 from fluidic_expert_fabric._experts._ffn import Factors, Ffn, Projection
+from fluidic_expert_fabric._experts._packed import PackedWeight, layout_of, memory_of, refusing_gradients, with_memory
+from fluidic_expert_fabric._experts._packing import Choice, cannot_pack, repacked
 from fluidic_expert_fabric._experts._share import without_label
-from pim_moe_core.torch import moe
+from pim_moe_core.torch import ClampedSwiGLU, moe
 
 require_names(hook, "_default_apply_gate")
+# For experts that clamp their gate: what they add to the up values, and whether those and the gates take turns.
+_CLAMPED = {"GptOssExperts": (1.0, True), "DeepseekV4Experts": (0.0, False)}
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -31,7 +37,8 @@ class ExpertStore:
     """It reads the module's parameters where they lie, in each call, so a store is cheap to make and never stale.
 
     A stack is a parameter with one entry for each bank: a matrix or a bias. An expert's buffers are its entries of all
-    stacks. Any other parameter is dense. So is a norm with a row for each expert, which gets the experts' own ids.
+    stacks, which for packed matrices are bytes. Any other parameter is dense. So is a norm with a row for each expert,
+    which gets the experts' own ids.
 
     Attributes:
         name: the module's name in its model.
@@ -66,6 +73,11 @@ class ExpertStore:
         return [getattr(self.module, leaf) for leaf in self.stack_names]
 
     @property
+    def memory(self) -> list[Tensor]:
+        """The stacks' numbers or bytes, outside autograd."""
+        return [memory_of(stack) for stack in self.stacks]
+
+    @property
     def banks(self) -> int:
         return self._last.shape[0]
 
@@ -93,13 +105,26 @@ class ExpertStore:
     def buffers(self, expert: int) -> list[Tensor]:
         """Views, one for each stack."""
         bank = expert if self.held is None else self.held.index(expert)
-        return [stack.detach()[bank] for stack in self.stacks]
+        return [stack[bank] for stack in self.memory]
 
     def allocate(self, device: torch.device) -> None:
         """Give stacks on the meta device memory, whose values are yet to be filled in."""
         for leaf, stack in zip(self.stack_names, self.stacks, strict=True):
-            memory = torch.empty_like(stack, device=device)
-            self.module.register_parameter(leaf, nn.Parameter(memory, stack.requires_grad))
+            values = with_memory(stack, torch.empty_like(memory_of(stack), device=device))
+            self.module.register_parameter(leaf, nn.Parameter(values, stack.requires_grad))
+
+    def repacked(self, index: int, matrices: Tensor, choice: Choice) -> Tensor:
+        """Some of the first or the second matrices, as `choice` wants them."""
+        try:
+            return repacked(matrices, choice, self._transposed)
+        except ValueError as error:
+            raise cannot_pack(self.full_names[index], error) from None
+
+    def to_buffer(self, index: int, values: Tensor) -> Tensor:
+        """One expert's entry of a stack, as the stack holds it."""
+        if (layout := layout_of(self.stacks[index])) != layout_of(values):
+            values = self.repacked(index, values, layout[0] if layout else False)
+        return memory_of(values)
 
     def with_spare(self, expert: int, buffers: Sequence[Tensor]) -> Self:
         """A store with one more bank, which is in no parameter. It only runs, and with no adapters or gradients."""
@@ -127,10 +152,15 @@ class ExpertStore:
             first, second = first.averaged(divisor), second.averaged(divisor)
         if adapters or self._has_norm or self.is_llama4:
             norm = self._normalize if self._has_norm else None
-            return Ffn(first, second, self._activation(), norm, self.is_llama4).run(rows, banks, weights)
-        activation = None if self._has_usual_gate() and self.activation_kind is nn.SiLU else self._activation()
-        biases = {"gate_up_bias": first.biases, "down_bias": second.biases}
-        return moe(rows, banks, weights, first.matrices, second.matrices, activation=activation, **biases)
+            y = Ffn(first, second, self._activation(), norm, self.is_llama4).run(rows, banks, weights)
+        else:
+            usual = self._has_usual_gate() and self.activation_kind is nn.SiLU
+            activation: Any = None if usual else self._clamped_gate() or self._activation()
+            biases = {"gate_up_bias": first.biases, "down_bias": second.biases}
+            y = moe(rows, banks, weights, first.matrices, second.matrices, activation=activation, **biases)
+        if not torch.is_grad_enabled():
+            return y
+        return refusing_gradients(y, [stack for stack in self.stacks if isinstance(stack, PackedWeight)])
 
     def low_rank(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """PEFT's A [B, rank, N] and B [B, M, rank] as [B, rank, inputs] and [B, outputs, rank]."""
@@ -163,6 +193,7 @@ class ExpertStore:
         """What keeps these from being two plain matrices around the hook's own gate, in words."""
         features = {
             "a routing of its own": self.is_llama4,
+            "packed weights": any(map(layout_of, self.stacks)),
             "biases": self._has_bias,
             "transposed weights": self._transposed,
             "no gate": not self.has_gate,
@@ -186,14 +217,29 @@ class ExpertStore:
         return Projection(matrices, biases, adapters.get(name, ()) if adapters else ())
 
     def _all_banks(self, leaf: str, index: int, transposed: bool) -> Any:
-        own = without_label(getattr(self.module, leaf), self.held)
-        if not self._spares:
+        own: Any = without_label(getattr(self.module, leaf), self.held)
+        spares: list[Any] = [spare[index] for spare in self._spares]
+        if isinstance(own, PackedWeight):
+            own, spares = own.packed, list(map(own.packed.with_data, spares))
+        if not spares:
             return own.mT if transposed else own
-        return [each.mT if transposed else each for each in (own, *(spare[index] for spare in self._spares))]
+        return [each.mT if transposed else each for each in (own, *spares)]
 
     def _has_usual_gate(self) -> bool:
         gate = getattr(self.module, "_apply_gate", None)
         return self.has_gate and getattr(gate, "__func__", None) is hook._default_apply_gate
+
+    def _clamped_gate(self) -> ClampedSwiGLU | None:
+        """The kernel's own, where that is what the module computes."""
+        module, kind = self.module, type(self.module).__name__
+        if kind not in _CLAMPED or "_apply_gate" in vars(module) or torch.compiler.is_compiling():
+            return None
+        numbers = vars(module).get("limit"), vars(module).get("alpha", 1.0)
+        if all(type(each) in (int, float) for each in numbers):
+            return _checked_gate(
+                type(module)._apply_gate, ClampedSwiGLU(*numbers, *_CLAMPED[kind]), self.activation_kind
+            )
+        return None
 
     def _activation(self) -> Callable[[Tensor], Tensor]:
         module = self.module
@@ -207,6 +253,17 @@ class ExpertStore:
         ids = banks.clamp(min=0) if self.held is None else banks.new_tensor([*self.held, 0])[banks]
         normalized: Tensor = self.module._apply_post_expert_norm(rows, ids)
         return normalized
+
+
+@functools.lru_cache(maxsize=64)
+def _checked_gate(function: Callable[..., Tensor], gate: ClampedSwiGLU, activation: type) -> ClampedSwiGLU | None:
+    """By a probe, since another version of transformers may mean something else by the same names."""
+    module = SimpleNamespace(limit=gate.limit, alpha=gate.alpha, act_fn=nn.SiLU() if activation is nn.SiLU else None)
+    probe = torch.arange(256, dtype=torch.float64, device="cpu").square().sin()[None] * 3 * gate.limit
+    try:
+        return gate if torch.allclose(function(module, probe), gate(probe)) else None
+    except (AttributeError, TypeError):  # it needs more than these
+        return None
 
 
 def _is_llama4(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """What is known of a model before any weight is fetched: its folder, its config, its class and its shape."""
 
 import copy
+import glob
 import json
 import os
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from transformers import AutoConfig, PreTrainedConfig, dynamic_module_utils
 from transformers.models.auto import auto_factory
 from transformers.utils import hub
 
-from fluidic_expert_fabric._checkpoints import damaged, files_in_index, read_json, take_fp8_block
+from fluidic_expert_fabric._checkpoints import GgufModel, Scheme, damaged, files_in_index, read_json, take_scheme
 from fluidic_expert_fabric._core import CheckpointError, require_names
 from fluidic_expert_fabric._experts import check_sizes, find_experts
 from fluidic_expert_fabric._hf._blame import blame, check_depth, check_generation_config
@@ -33,22 +34,45 @@ class Outline(NamedTuple):
     Attributes:
         config: the whole checkpoint's, of which the model's own may be a part.
         stored_depth: the number of layers in its own config.json, whatever the keywords say.
+        scheme: how its safetensors are quantized, if they are.
+        gguf: the file that stands in for safetensors.
         keywords: for the `from_pretrained` of the model's class.
     """
 
     model: Any
     config: Any
     stored_depth: int | None
-    fp8_block: tuple[int, int] | None
+    scheme: Scheme | None
+    gguf: GgufModel | None
     keywords: dict[str, Any]
 
 
 def checked_name(name_or_folder: str | os.PathLike[str]) -> str:
     name = os.path.expanduser(name_or_folder)
     looks_local = not isinstance(name_or_folder, str) or name.startswith(("/", ".")) or name.count("/") > 1
-    if not os.path.isdir(name) and (looks_local or os.path.exists(name)):
-        raise CheckpointError(f"There is no folder {name}. Pass a hub name, or the folder that holds config.json.")
+    if not (os.path.isdir(name) or _is_gguf(name)) and (looks_local or os.path.exists(name)):
+        raise CheckpointError(
+            f"There is no folder {name}. Pass a hub name, the folder that holds config.json, or a .gguf file."
+        )
     return name
+
+
+def gguf_of(name: str, keywords: dict[str, Any]) -> GgufModel | None:
+    if (file := keywords.get("gguf_file")) is None:
+        return GgufModel(name, None, {}) if _is_gguf(name) else None
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(f"gguf_file is {file!r}. Pass the name of one file. The first split stands for all.")
+    if _is_gguf(name):
+        raise ValueError(f"{name} is a GGUF file already, so leave out gguf_file.")
+    # As in transformers, the path of a file wins over the folder.
+    if os.path.isfile(path := os.path.expanduser(file)) and not os.path.isfile(os.path.join(name, path)):
+        return GgufModel(path, None, {})
+    return GgufModel(name, os.fspath(file), _hub_keywords(keywords))
+
+
+def _is_gguf(name: str) -> bool:
+    # Some repositories on the hub are named like a file.
+    return name.lower().endswith(".gguf") and not os.path.isdir(name) and (os.path.exists(name) or name.count("/") != 1)
 
 
 def outline_of(name: str, auto_class: Any, keywords: dict[str, Any]) -> Outline:
@@ -57,8 +81,11 @@ def outline_of(name: str, auto_class: Any, keywords: dict[str, Any]) -> Outline:
     # Once, so that the config, the code and the weights are of one commit.
     require_names(hub, "resolve_revision")
     access = {key: keywords[key] for key in ("cache_dir", "local_files_only", "token") if key in keywords}
-    keywords = keywords | {"revision": hub.resolve_revision(name, keywords.get("revision"), **access)}
-    given, file = keywords.get("config"), _checked_files(name, keywords)
+    if not _is_gguf(name):
+        keywords = keywords | {"revision": hub.resolve_revision(name, keywords.get("revision"), **access)}
+    given, gguf = keywords.get("config"), gguf_of(name, keywords)
+    keywords = {key: value for key, value in keywords.items() if key != "gguf_file"}
+    file = None if gguf and given is None else _checked_files(name, keywords, has_weights=not gguf)
     offered = {key: value for key, value in keywords.items() if key not in (*HUB_KEYWORDS, *_LOADING_KEYWORDS)}
     kind: Any = AutoConfig if hasattr(auto_class, "from_config") else auto_class.config_class
 
@@ -69,7 +96,7 @@ def outline_of(name: str, auto_class: Any, keywords: dict[str, Any]) -> Outline:
 
         def build(values: dict[str, Any]) -> Any:
             config = kind.for_model(**values) if kind is AutoConfig else kind.from_dict(values)
-            take_fp8_block(config)
+            take_scheme(config)
             return _build(name, auto_class, config, keywords)
 
         return blame(error, file, {key: value for key, value in offered.items() if key in stored}, build)
@@ -77,6 +104,9 @@ def outline_of(name: str, auto_class: Any, keywords: dict[str, Any]) -> Outline:
     try:
         if isinstance(given, PreTrainedConfig):
             config, unused = copy.deepcopy(given), offered
+        elif gguf and given is None:
+            found = gguf.config()
+            config, unused = type(found).from_dict(found.to_dict(), return_unused_kwargs=True, **offered)
         else:
             source = _hub_keywords(keywords) | (_code_keywords(keywords) if kind is AutoConfig else {})
             # So that it stands in for a stored one that torch does not know.
@@ -85,8 +115,8 @@ def outline_of(name: str, auto_class: Any, keywords: dict[str, Any]) -> Outline:
             config, unused = kind.from_pretrained(given or name, return_unused_kwargs=True, **source, **offered)
     except Exception as error:
         raise blamed(error) from error
-    # Given the config as stored, transformers would build its own FP8 layers.
-    block = take_fp8_block(config)
+    # Given the config as stored, transformers would build its own quantized layers.
+    scheme = take_scheme(config)
     try:
         model = _build(name, auto_class, config, keywords)
     except Exception as error:
@@ -95,10 +125,12 @@ def outline_of(name: str, auto_class: Any, keywords: dict[str, Any]) -> Outline:
     changed = offered.keys() - unused.keys()
     rest = {key: value for key, value in keywords.items() if key != "code_revision"}
     # A model's own class reads the config itself, and then applies the keywords to the generation config too.
-    if kind is AutoConfig or block:
+    if kind is AutoConfig or scheme or gguf:
         own = config if type(config) is type(model.config) else config.get_text_config()
         rest = {key: value for key, value in rest.items() if key not in changed} | {"config": own}
-    return Outline(model, config, _stored_depth(name, keywords), block, rest)
+    if gguf and rest.get("generation_config") is None:
+        rest["generation_config"] = gguf.generation_config()
+    return Outline(model, config, None if gguf else _stored_depth(name, keywords), scheme, gguf, rest)
 
 
 def _stored_depth(name: str, keywords: dict[str, Any]) -> int | None:
@@ -121,10 +153,10 @@ def _code_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
     return {key: keywords.get(key) for key in ("code_revision", "trust_remote_code")}
 
 
-def _checked_files(name: str, keywords: dict[str, Any]) -> str | None:
+def _checked_files(name: str, keywords: dict[str, Any], has_weights: bool) -> str | None:
     """Reads the JSON files, whose errors transformers would give no name. Returns the config's, if it has one."""
     given = keywords.get("config")
-    if not os.path.isfile(name):
+    if has_weights and not os.path.isfile(name):
         variant = f".{keywords['variant']}" if keywords.get("variant") else ""
         is_single = os.path.isfile(os.path.join(name, keywords.get("subfolder", ""), f"model{variant}.safetensors"))
         if not is_single and (index := find_file(name, f"model.safetensors.index{variant}.json", keywords)):
@@ -140,6 +172,8 @@ def _checked_files(name: str, keywords: dict[str, Any]) -> str | None:
         check_depth(file, read_json(file))
     elif given is None and adapter:
         raise CheckpointError(f"{name} holds only an adapter. Load its base model, then call fef.load_adapter.")
+    elif os.path.isdir(source) and (found := sorted(glob.glob("*.gguf", root_dir=source))):
+        raise CheckpointError(f"{source} holds no config.json. To load a GGUF file, pass gguf_file={found[0]!r}.")
     elif os.path.isdir(source):
         raise CheckpointError(f"{source} holds no config.json. Pass a folder that save_pretrained wrote.")
     return file

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fluidic_expert_fabric._core import Fabric, require_names
-from fluidic_expert_fabric._experts import ExpertStore, split_names
+from fluidic_expert_fabric._experts import ExpertStore, layout_of, split_names
 from fluidic_expert_fabric._hf._bare_trainers import bare_trainer_message
 from fluidic_expert_fabric._hf._state_dicts import label_state_dicts
 from fluidic_expert_fabric._model import find_sharded, keep_hook, live_shares, patch, sharded_layers
@@ -52,7 +52,8 @@ def refuse_own_saving(model: nn.Module) -> None:
 def hide_experts_from_ddp(model: nn.Module) -> None:
     """DistributedDataParallel would copy rank 0's experts over the others', and then average their gradients."""
     name = "_ddp_params_and_buffers_to_ignore"
-    patch(model, name, sorted({*split_names(model), *vars(model).get(name, ())}))
+    packed = [key for key, weight in model.named_parameters(remove_duplicate=False) if layout_of(weight)]
+    patch(model, name, sorted({*split_names(model), *packed, *vars(model).get(name, ())}))
 
 
 @functools.cache

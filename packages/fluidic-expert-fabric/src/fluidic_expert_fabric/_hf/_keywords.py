@@ -7,13 +7,11 @@ import torch
 
 HUB_KEYWORDS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 
-_PLAIN = "Fluidic's kernels take plain weights. A block-scaled FP8 checkpoint is converted without it."
 _SPLIT = 'To let transformers split the model, load it there, with ep_implementation="fluidic".'
 REFUSED = {
     "state_dict": "Load it into a plain model, and pass that to fef.shard.",
     "max_memory": "A rank holds all dense weights and its share of the experts. To hold less, start more ranks.",
-    "quantization_config": _PLAIN,
-    "gguf_file": _PLAIN,
+    "quantization_config": "A quantized checkpoint loads without it. To quantize or expand weights, pass quantize=.",
     "distributed_config": _SPLIT,
     "device_mesh": _SPLIT,
     "tp_plan": _SPLIT,

@@ -1,17 +1,21 @@
 """Loading a model so that each rank reads only its own experts."""
 
 import os
+import re
+import threading
 from collections.abc import Collection
 from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from fluidic_expert_fabric._checkpoints import (
     CheckpointFiles,
     CheckpointSource,
+    Lazy,
     inject_adapter,
     keep_extras,
 )
@@ -25,8 +29,24 @@ from fluidic_expert_fabric._core import (
     take_seat,
     unknown_version,
 )
-from fluidic_expert_fabric._experts import CheckedSource, ExpertStore, fill, find_experts, keep_only, stack_names
-from fluidic_expert_fabric._hf._config import Outline, checked_name, explained, find_file, outline_of
+from fluidic_expert_fabric._experts import (
+    CheckedSource,
+    Choice,
+    ExpertStore,
+    Split,
+    Wanted,
+    cannot_pack,
+    dense_choices,
+    fill,
+    find_experts,
+    keep_only,
+    layout_of,
+    packed_dense,
+    repacked,
+    replace_parameters,
+    stack_names,
+)
+from fluidic_expert_fabric._hf._config import Outline, checked_name, explained, find_file, gguf_of, outline_of
 from fluidic_expert_fabric._hf._sharding import connect, install
 from fluidic_expert_fabric._hf._weights import checksums_of, new_head
 from fluidic_expert_fabric._model import patched, sharded_layers, watch_of
@@ -39,13 +59,19 @@ def from_pretrained(
     *,
     device: torch.device | str | int | None = None,
     auto_class: Any = AutoModelForCausalLM,
+    quantize: Choice = None,
+    quantize_dense: Choice = None,
     **keywords: Any,
 ) -> Any:
     """Load a transformers model with its experts split over the ranks. Collective.
 
     Args:
+        name_or_folder: a hub name, a folder, or a GGUF file.
         device: by default this rank's GPU if there is one, and otherwise the CPU.
         auto_class: the transformers class to load with.
+        quantize: packs the experts as "int8", "int4", "mxfp4" or "fp8". False expands all packed weights. By default
+            each weight stays as the files have it.
+        quantize_dense: the same for the matrices of linear layers and embeddings.
         keywords: `Fabric`'s replicas, transport, host, peer_timeout, step_timeout, max_tokens, heap_bytes and
             rendezvous. All others, such as dtype, go to transformers, or are refused by name.
     """
@@ -54,18 +80,28 @@ def from_pretrained(
     loader = _Loader(options | {"rendezvous": seat})
     try:
         with declining(seat), explained(name_or_folder), loader.cleanup:
-            name = checked_name(name_or_folder)
+            name = loader.name = checked_name(name_or_folder)
+            loader.wanted = Wanted.of(quantize, quantize_dense)
             device_map = {"": _device(device, keywords.pop("device_map", None), seat.rank)}
             wants_report = keywords.pop("output_loading_info", False)
             outline = loader.outline = outline_of(name, auto_class, keywords)
+            # transformers must not see a GGUF file, which it would read in its own way.
+            source, more = (None, {"state_dict": dict[str, Tensor]()}) if outline.gguf else (name, {})
             model, report = loader.subclass(type(outline.model)).from_pretrained(
-                name, device_map=device_map, output_loading_info=True, **outline.keywords
+                source, device_map=device_map, output_loading_info=True, **outline.keywords, **more
             )
+            if outline.gguf:
+                model.name_or_path = model.config.name_or_path = name
         if loader.fabric is None:
             raise CheckpointError(f"{name} cannot be read in parts. Load it with transformers and call fef.shard.")
         _check_complete(model, name, report["missing_keys"], outline.config.architectures)
+        drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        # Those that a conversion has made from several stored tensors.
+        replace_parameters(
+            model, packed_dense(model, (each for each in loader.choices.items() if each[0] not in drawn))
+        )
         install(model, find_experts(model), loader.fabric, options)
-        loader.finish(model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+        loader.finish(model, drawn)
         if loader.adapter is not None:
             inject_adapter(model, *loader.adapter)
     except BaseException as error:
@@ -75,14 +111,43 @@ def from_pretrained(
     return (model, report) if wants_report else model
 
 
+def load_tokenizer(name_or_folder: str | os.PathLike[str], **keywords: Any) -> Any:
+    """The tokenizer of what `from_pretrained` loads under this name. That of a GGUF file has its chat template."""
+    with explained(name_or_folder):
+        gguf = gguf_of(name := checked_name(name_or_folder), keywords)
+        return gguf.tokenizer() if gguf else AutoTokenizer.from_pretrained(name, **keywords)
+
+
+class _Repacked(NamedTuple):
+    """A stored weight that is packed or expanded as transformers reads it."""
+
+    name: str
+    stored: Lazy
+    choice: Choice
+    dtype: torch.dtype
+    lock: threading.Lock
+
+    def __getitem__(self, everything: Any) -> Tensor:  # type: ignore[override]
+        # transformers reads on several threads, and only one matrix at a time should be in memory twice.
+        with self.lock:
+            try:
+                return repacked(self.stored[...].to(self.dtype), self.choice)
+            except ValueError as error:
+                raise cannot_pack(self.name, error) from None
+
+
 class _Loader:
     """Steps in where transformers has built the empty model and is about to fill it. It has no hook there.
 
     Attributes:
         adapter: the folder and the name of one that lies beside the model.
+        choices: the dense weights that are to be packed or expanded.
     """
 
+    name: str
     outline: Outline
+    wanted: Wanted
+    choices: dict[str, Choice]
 
     def __init__(self, options: Options) -> None:
         self.options, self.cleanup = options, ExitStack()
@@ -122,27 +187,33 @@ class _Loader:
         return derived
 
     def _load(self, model: Any, paths: list[str], config: Any) -> Any:
-        require_names(config, "device_map", "weight_mapping", "ignore_mismatched_sizes", "download_kwargs")
-        stores, files, device = find_experts(model), CheckpointFiles(paths), config.device_map[""]
-        # Connecting first lets heartbeats cover the long read.
-        fabric = self.fabric = connect(model, stores, self.options, {"a sample": files.checksum}, device)
-        stacks, transforms, outline = stack_names(stores), config.weight_mapping or (), self.outline
-        # On the empty twin, so that the source keeps no weight alive.
-        source = CheckpointSource(
-            files, outline.fp8_block, outline.model, model.state_dict(), transforms, stacks, fabric.num_experts
+        require_names(
+            config, "device_map", "weight_mapping", "dtype_plan", "ignore_mismatched_sizes", "download_kwargs"
         )
+        stores, device, outline, wanted = find_experts(model), config.device_map[""], self.outline, self.wanted
+        if outline.gguf:
+            files = CheckpointFiles(outline.gguf.paths, outline.gguf.tensors(model.config))
+        else:
+            files = CheckpointFiles.of_safetensors(paths, outline.scheme)
+        # Connecting first lets heartbeats cover the long read.
+        fabric = self.fabric = connect(model, stores, self.options, {"a sample": files.checksum}, device, wanted)
+        stacks, transforms, parameters = stack_names(stores), config.weight_mapping or (), model.state_dict()
+        # On the empty twin, so that the source keeps no weight alive.
+        source = CheckpointSource(files, outline.model, parameters, transforms, stacks, fabric.num_experts)
         self._source = CheckedSource(source)
         keep_only(stores, fabric.group.held)
-        dense = {entry.key: entry.stored for entry in source.dense}
+        wider = {name for name in parameters for part in config.dtype_plan if re.search(part.replace("*", ".*"), name)}
+        self.choices = dense_choices(model, wanted.dense, stores[0].dtype, stacks | wider if wanted.dense else stacks)
+        dense = self._dense(source, stores[0].dtype if wanted.dense else torch.float32)
         report, offloaded = model._load_pretrained_model(model, dense, paths, config)
         if report.mismatched_keys and not config.ignore_mismatched_sizes:
             key, found, needed = min(report.mismatched_keys)
             raise CheckpointError(
-                f"Tensors in {config.pretrained_model_name_or_path} do not have the config's shape: {key} is "
+                f"Tensors in {self.name} do not have the config's shape: {key} is "
                 f"{list(found)}, not {list(needed)}. Use the config that was saved with these weights."
             )
         for store in logging.tqdm(stores, desc="Loading experts"):
-            self._load_experts(store, device)
+            self._load_experts(store, source, device)
         report.missing_keys -= stacks
         require_names(model, "_weight_conversions")  # by which a save gives the tensors their stored names
         keep_extras(model, {key: stored for key, stored in source.unused.items() if self._is_carried(key, model)})
@@ -156,7 +227,21 @@ class _Loader:
         self.cleanup.enter_context(patched(model, "load_adapter", postpone))
         return report, offloaded
 
-    def _load_experts(self, store: ExpertStore, device: torch.device) -> None:
+    def _dense(self, source: CheckpointSource, dtype: torch.dtype) -> dict[str, Any]:
+        """By their stored names, for transformers to read. Those with a choice pass through `dtype`."""
+        found, lock = dict[str, Any](), threading.Lock()
+        for key, stored, (name, *_), pattern in source.dense:
+            choice = None if pattern else self.choices.get(name)
+            changes = len(stored.shape) == 2 if choice else choice is False and layout_of(stored.blank())
+            found[key] = _Repacked(name, stored, choice, dtype, lock) if changes else stored
+        return found
+
+    def _load_experts(self, store: ExpertStore, source: CheckpointSource, device: torch.device) -> None:
+        blanks = (store.repacked(index, source.blank(store, index)[None], self.wanted.experts) for index in (0, 1))
+        replace_parameters(
+            store.module,
+            {old: Split().empty_like(new, store.banks) for old, new in zip(store.stacks, blanks, strict=False)},
+        )
         store.allocate(device)
         fill(store, self._source)
         for stack in store.stacks:
@@ -166,7 +251,7 @@ class _Loader:
         """Whether a save keeps this unused tensor. It leaves out the parts that the caller chose not to load."""
         architectures = self.outline.config.architectures or [type(model).__name__]
         depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-        if self.outline.stored_depth not in (None, depth) or not model.can_generate():
+        if self.outline.gguf or self.outline.stored_depth not in (None, depth) or not model.can_generate():
             return False
         return type(model).__name__ in architectures or "mtp" in key.split(".")
 

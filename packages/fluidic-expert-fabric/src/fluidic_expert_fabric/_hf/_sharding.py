@@ -1,58 +1,103 @@
 """A transformers model whose experts are split over the ranks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from fluidic_expert_fabric._core import Fabric, Options, Stats, declining, take_seat
 from fluidic_expert_fabric._experts import (
+    Choice,
     ExpertStore,
     Split,
+    Wanted,
+    dense_choices,
     find_experts,
     keep_only,
+    memory_of,
+    packed_dense,
+    replace_parameters,
     shape_of,
+    split_names,
     split_parameters,
     top_k_of,
 )
 from fluidic_expert_fabric._hf._calls import has_whole_calls, make_calls_whole
 from fluidic_expert_fabric._hf._guards import hide_experts_from_ddp, install_guards, refuse_own_saving
 from fluidic_expert_fabric._hf._weights import checksums_of, drawn_by_each_rank
-from fluidic_expert_fabric._model import fabric_of, find_sharded, install_layers, remember, samples_of, unpatch_model
-from fluidic_expert_fabric._recovery import RankRecovery
+from fluidic_expert_fabric._model import (
+    fabric_of,
+    find_sharded,
+    install_layers,
+    remember,
+    samples_of,
+    sharded_layers,
+    unpatch_model,
+)
+from fluidic_expert_fabric._recovery import RankRecovery, recovery_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def shard(model: Model, **options: Unpack[Options]) -> Model:
+def shard(model: Model, *, quantize: Choice = None, quantize_dense: Choice = None, **options: Unpack[Options]) -> Model:
     """Keep only this rank's experts of `model`, in place, and reach the others' through the fabric.
 
-    Collective, with the same weights on every rank. It takes `Fabric`'s keywords. Twice is harmless.
+    Collective, with the same weights on every rank. Twice is harmless.
+
+    Args:
+        quantize: packs the experts, as in `from_pretrained`.
+        quantize_dense: packs the other matrices.
+        options: `Fabric`'s keywords.
     """
     if found := find_sharded(model):
         before = {**(Fabric.__init__.__kwdefaults__ or {}), **found.options}
-        if changed := [name for name, value in options.items() if before.get(name) != value]:
+        changed = [name for name, value in options.items() if before.get(name) != value]
+        wanted, stores = Wanted.of(quantize, quantize_dense), [layer.store for layer in sharded_layers(model)]
+        if changed := changed + ["quantize"] * bool(_repacking(model, stores, wanted, [])):
             raise ValueError(f"The model is already sharded with another {changed[0]}. Load it again to change that.")
         _adopt(model, found.fabric)
         return model
     seat = take_seat(options.get("rendezvous"), options.get("step_timeout"))
     with declining(seat):
-        stores = find_experts(model)
+        stores, wanted = find_experts(model), Wanted.of(quantize, quantize_dense)
         if any(store.device.type == "meta" for store in stores):
             raise ValueError("The model's experts are on the meta device. Load it with fef.from_pretrained.")
         checksums = checksums_of(model, drawn_by_each_rank(model)) if seat.world_size > 1 else {}
-        fabric = connect(model, stores, options | {"rendezvous": seat}, checksums, stores[0].device)
+        fabric = connect(model, stores, options | {"rendezvous": seat}, checksums, stores[0].device, wanted)
     try:
+        # First, so that an error leaves the model as it was.
+        changes = _repacking(model, stores, wanted, fabric.group.held)
         if fabric.world_size > 1:
             for stack in stores[0].stacks[1], stores[-1].stacks[1]:
                 remember(stack, samples_of(stack, Split()))
-            keep_only(stores, fabric.group.held)
+            keep_only(stores, fabric.group.held, but=changes)
+        replace_parameters(model, changes)
     except BaseException as error:
         fabric.give_up(error)
         raise
     install(model, stores, fabric, options)
     return model
+
+
+def _repacking(
+    model: nn.Module, stores: Sequence[ExpertStore], wanted: Wanted, held: Sequence[int]
+) -> dict[Tensor, Tensor]:
+    """What should stand in place of each parameter that is not as wanted. Stacks hold only `held`."""
+    changes: dict[Tensor, Tensor] = {}
+    for store in logging.tqdm(stores, desc="Quantizing experts", disable=not (wanted.experts and held)):
+        for index, stack in enumerate(store.stacks[:2]):
+            none = stack.detach()[:0]
+            if stack not in changes and (like := store.repacked(index, none, wanted.experts)) is not none:
+                changes[stack] = Split().empty_like(like, len(held))
+                for bank, expert in zip(memory_of(changes[stack]), held, strict=True):
+                    bank.copy_(memory_of(store.repacked(index, stack.detach()[expert], wanted.experts)))
+    if wanted.dense is None:
+        return changes
+    skipped = drawn_by_each_rank(model) | split_names(model)
+    return changes | packed_dense(model, dense_choices(model, wanted.dense, stores[0].dtype, skipped).items())
 
 
 def unshard(model: Model) -> Model:
@@ -90,7 +135,13 @@ def serve(model: nn.Module | Fabric) -> None:
 
 
 def stats(model: nn.Module | Fabric) -> Stats:
-    return fabric_of(model).stats()
+    fabric = fabric_of(model)
+    if isinstance(model, Fabric):
+        return fabric.stats()
+    splits, sizes = split_parameters(model), {weight: weight.nbytes for weight in model.parameters()}
+    in_experts = sum(sizes[weight] for weight in splits)
+    expert_bytes, dense_bytes = in_experts + recovery_of(fabric).reserve_bytes, sum(sizes.values()) - in_experts
+    return replace(fabric.stats(), expert_bytes=expert_bytes, dense_bytes=dense_bytes)
 
 
 def close(model: nn.Module | Fabric, error: BaseException | None = None) -> None:
@@ -102,7 +153,12 @@ def close(model: nn.Module | Fabric, error: BaseException | None = None) -> None
 
 
 def connect(
-    model: nn.Module, stores: Sequence[ExpertStore], options: Options, checksums: Mapping[str, int], device: Any
+    model: nn.Module,
+    stores: Sequence[ExpertStore],
+    options: Options,
+    checksums: Mapping[str, int],
+    device: Any,
+    wanted: Wanted,
 ) -> Fabric:
     shape = shape_of(stores)
     settings = {
@@ -110,6 +166,8 @@ def connect(
         "the number of expert layers": len(stores),
         "the experts' width": sorted({store.width for store in stores}),
         "the experts' activation": sorted({store.activation_settings for store in stores}),
+        "quantize": wanted.experts,
+        "quantize_dense": wanted.dense,
         **{
             f"the checksum of their weights ({part}, which must be from one checkpoint or one seed)": f"{value:x}"
             for part, value in checksums.items()
@@ -152,7 +210,7 @@ def _gathered(weight: Tensor, split: Split, fabric: Fabric) -> Tensor:
         for rank, held in zip(fabric.members, experts, strict=True)
     ]
     fabric.exchange.share(parts)
-    whole = weight.new_empty(split.shape(weight.shape, fabric.num_experts))
+    whole = split.empty_like(weight, fabric.num_experts)
     for held, part in zip(experts, parts, strict=True):
         split.by_expert(whole)[list(held)] = part
     return whole

@@ -7,7 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from fluidic_expert_fabric._core import Fabric
-from fluidic_expert_fabric._experts import ExpertShare, ExpertStore, block_name, plain_name, split_names
+from fluidic_expert_fabric._experts import (
+    ExpertStore,
+    PackedWeight,
+    block_name,
+    label_of,
+    plain_name,
+    split_names,
+    with_label,
+)
 from fluidic_expert_fabric._model import keep_hook
 from fng import FabricError
 
@@ -32,8 +40,8 @@ def label_state_dicts(
 def _label(fabric: Fabric, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for key in _split_keys(module, state, prefix):
         # With keep_vars the caller asks for the parameters themselves.
-        if type(state[key]) is Tensor:
-            state[key] = ExpertShare.of(state[key], fabric.group.held)
+        if type(state[key]) in (Tensor, PackedWeight) and not isinstance(state[key], nn.Parameter):
+            state[key] = with_label(state[key], fabric.group.held)
 
 
 def _check(fabric: Fabric, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
@@ -41,20 +49,21 @@ def _check(fabric: Fabric, module: nn.Module, state: dict[str, Any], prefix: str
     for key in _split_keys(module, state, prefix):
         if state[key] in own:  # from keep_vars
             continue
-        label = state[key].experts if isinstance(state[key], ExpertShare) else metadata.get(_VERSION_1_LABEL)
+        if (label := label_of(state[key])) is None:
+            label = metadata.get(_VERSION_1_LABEL)
         if label is None or tuple(label) != held:
             whose = "experts of an unknown rank" if label is None else f"the experts {list(label)} of another rank"
             raise FabricError(
                 f"This state dict holds {whose} in {key}, and this rank has {list(held)}. Save with "
                 "fef.save_pretrained, and load with fef.from_pretrained or fef.load_adapter."
             )
-        state[key] = ExpertShare.of(state[key], held)
+        state[key] = with_label(state[key], held)
 
 
 def _unlabel(is_experts: bool, module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Or `assign=True` would make a share a parameter. Each is left to the last module that checks it."""
     for key in _split_keys(module, state, prefix):
-        if isinstance(state[key], ExpertShare) and (is_experts or "lora_" in key.removeprefix(prefix)):
+        if label_of(state[key]) is not None and (is_experts or "lora_" in key.removeprefix(prefix)):
             state[key] = state[key].to_local()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fluidic_expert_fabric._core import Fabric, unknown_version
-from fluidic_expert_fabric._experts import ExpertStore, adapter_splits, delta_weight
+from fluidic_expert_fabric._experts import ExpertStore, adapter_splits, delta_weight, layout_of, refuse_change
 from fluidic_expert_fabric._model._overwriting import remember, samples_of
 from fluidic_expert_fabric._model._patches import patch
 
@@ -52,5 +52,7 @@ def _pass_through(wrapper: nn.Module, *args: Any, adapter_names: Any = None, **k
 
 
 def _before_merge(wrapper: Any, store: ExpertStore, fabric: Fabric, name: str) -> Tensor:
+    if layout_of(wrapper.get_param()):
+        refuse_change()
     fabric.recovery.before_change("Merging an adapter")
     return delta_weight(wrapper, store, name)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fluidic_expert_fabric._core import Fabric, Options
-from fluidic_expert_fabric._experts import ExpertStore, Split, block_name, wrappers_from
+from fluidic_expert_fabric._experts import ExpertStore, Split, block_name, layout_of, wrappers_from
 from fluidic_expert_fabric._model._layer import ShardedLayer
 from fluidic_expert_fabric._model._overwriting import Watch
 from fluidic_expert_fabric._model._patches import patch
@@ -72,7 +72,9 @@ def _witnesses(layers: Sequence[ShardedLayer]) -> dict[Tensor, Split]:
     """A stack of the first layer and of the last, and the second factors of the last layer that has adapters."""
     adapted = next((layer.splits() for layer in reversed(layers) if layer.wrappers()), {})
     factors = {weight: split for weight, split in adapted.items() if split.axis}
-    return dict.fromkeys([layer.store.stacks[1] for layer in (layers[0], layers[-1])], Split()) | factors
+    stacks = [layer.store.stacks[1] for layer in (layers[0], layers[-1])]
+    # No collective can write to packed weights.
+    return {stack: Split() for stack in stacks if not layout_of(stack)} | factors
 
 
 def _llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

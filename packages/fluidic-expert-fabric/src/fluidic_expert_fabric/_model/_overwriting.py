@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fluidic_expert_fabric._core import Fabric
-from fluidic_expert_fabric._experts import Split
+from fluidic_expert_fabric._experts import Split, memory_of
 from fluidic_expert_fabric._model._patches import patch
 from fng import FabricError
 
@@ -20,7 +20,7 @@ _KNOWN = "_fluidic_known"
 
 def samples_of(tensor: Tensor, split: Split) -> Tensor:
     """[experts, values], from evenly spaced places of each."""
-    by_expert = split.by_expert(tensor.detach().as_subclass(Tensor))
+    by_expert = split.by_expert(memory_of(tensor).as_subclass(Tensor))
     index: Any = slice(None), *_places(by_expert.shape[1:])
     return by_expert[index].float().cpu()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fluidic_expert_fabric._experts import Split, state_split
+from fluidic_expert_fabric._experts import Split, layout_of, state_split
 from fluidic_expert_fabric._training import state_by_expert
 
 
@@ -30,7 +30,7 @@ class BankTensor:
 
     def rebuild(self, before: Sequence[int], now: Sequence[int], arrived: Mapping[int, Tensor]) -> None:
         old = dict(zip(before, self.by_expert(), strict=True)) | dict(arrived)
-        new = self.get().new_empty(self.split.shape(self.get().shape, len(now)))
+        new = self.split.empty_like(self.get(), len(now))
         for bank, expert in zip(self.split.by_expert(new), now, strict=True):
             bank.copy_(old[expert])
         self.put(new)
@@ -63,7 +63,8 @@ def state_tensors(splits: Mapping[Any, Split], optimizers: Sequence[Optimizer]) 
 
 def _resize(weight: Tensor, data: Tensor) -> None:
     # Only a change of dtype makes autograd forget the old shape, which an earlier step's graph may still hold.
-    weight.data = data.new_empty(0, dtype=torch.float64)
+    if not layout_of(weight):
+        weight.data = data.new_empty(0, dtype=torch.float64)
     weight.data = data
     torch.autograd.graph.increment_version(weight)  # so that a backward pass from before the move raises
 

@@ -52,6 +52,11 @@ class RankRecovery(Recovery):
     def is_sealed(self) -> bool:
         return self.sealed is not None
 
+    @property
+    def reserve_bytes(self) -> int:
+        """Of the lost ranks' experts that have been read in here."""
+        return sum(reserves.nbytes for reserves in self._reserves)
+
     def mend(self, expert: int) -> bool:
         return self.sealed is not None and self.sealed.mend_from_checkpoint(expert)
 

@@ -38,7 +38,7 @@ class ReplicaSource:
 
     def _send(self, rows: Tensor, banks: Tensor, weights: Tensor) -> Tensor:
         (store, index), answer = self._stacks[self._fabric.exchange.variant], torch.zeros_like(rows)
-        stack, asked = store.stacks[index].detach(), banks[:, 0].tolist()
+        stack, asked = store.memory[index], banks[:, 0].tolist()
         flat = {bank: stack[bank].contiguous().view(-1).view(torch.uint8) for bank in set(asked)}
         for row, bank, number in zip(answer.view(torch.uint8), asked, weights[:, 0].long(), strict=True):
             piece = flat[bank][number * len(row) :][: len(row)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fluidic_expert_fabric._core import CheckpointError
-from fluidic_expert_fabric._experts import CheckedSource, ExpertStore
+from fluidic_expert_fabric._experts import CheckedSource, ExpertStore, memory_of
 from fluidic_expert_fabric._model import ShardedLayer, keep_hook
 from pim_hbm_bypass.torch import reserve_like
 
@@ -69,6 +69,10 @@ class Reserves:
         """The expert in each reserve bank."""
         return [] if self._banks is None else self._banks.experts
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.experts) * sum(stack.shape[1:].numel() * stack.itemsize for stack in self._layer.store.memory)
+
     def clear(self) -> None:
         self._banks = None
 
@@ -100,7 +104,7 @@ class _Banks:
         self.experts: list[int] = []
         # The last entry is for the bank -1.
         self.numbers = torch.tensor([*range(self._first), *[-1] * (num_experts + 1)], device="cpu")
-        self._reserve, self._spares = reserve_like([stack.detach() for stack in store.stacks], num_experts)
+        self._reserve, self._spares = reserve_like(store.memory, num_experts)
 
     def add(self, expert: int, buffers: Sequence[Tensor]) -> None:
         try:
@@ -117,7 +121,7 @@ class _Banks:
 def _glance(layers: Sequence[ShardedLayer]) -> tuple[list[int], Tensor]:
     """Cheap enough for every call. The versions miss an edit through `.data`, so each bank is sampled too."""
     stacks = [stack for layer in layers for stack in layer.store.stacks]
-    flat = [stack.detach().flatten(1) for stack in stacks]
+    flat = [memory_of(stack).flatten(1) for stack in stacks]
     samples = torch.cat([each[:, :: each.shape[1] // 4 + 1] for each in flat], 1).cpu()
     return [0 if stack.is_inference() else stack._version for stack in stacks], samples
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fluidic_expert_fabric._core import CheckpointError, Fabric, logger
-from fluidic_expert_fabric._experts import ExpertSource, ExpertStore
+from fluidic_expert_fabric._experts import ExpertSource, ExpertStore, memory_of
 from fng import FabricError
 from pim_hbm_bypass import Scrubber, Seal, State
 from pim_hbm_bypass.torch import buffers_of
@@ -99,7 +99,7 @@ class SealedBanks:
         return True
 
     def _checksum(self) -> None:
-        for expert, buffers in buffers_of(self.stacks(), self._fabric.group.held).items():
+        for expert, buffers in buffers_of(map(memory_of, self.stacks()), self._fabric.group.held).items():
             self._seal.add(expert, buffers, self.digests.get(expert))
 
     def _warn(self, expert: int) -> None:

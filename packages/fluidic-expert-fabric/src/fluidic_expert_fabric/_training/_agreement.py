@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fluidic_expert_fabric._core import Fabric
-from fluidic_expert_fabric._experts import Split, split_parameters
+from fluidic_expert_fabric._experts import Split, layout_of, split_parameters
 from fluidic_expert_fabric._model import patch
 from fng import FabricError
 
@@ -55,7 +55,7 @@ def check_new(dense: Sequence[nn.Parameter], fabric: Fabric) -> None:
 def start_copies_equal(splits: Mapping[nn.Parameter, Split], fabric: Fabric) -> None:
     """The same for the copies of experts. Those that are frozen came from one checkpoint."""
     exchange, copies = fabric.exchange, fabric.group.copies
-    trained = [weight for weight in splits if weight.requires_grad]
+    trained = [weight for weight in splits if weight.requires_grad and not layout_of(weight)]
     new = _new(trained, fabric)
     check_alike(exchange.gather([len(new), len(trained)]), fabric)
     for weight in new:
@@ -101,12 +101,14 @@ def _agreement(weight: nn.Parameter, fabric: Fabric) -> object:
 
 
 def _new(dense: Sequence[nn.Parameter], fabric: Fabric) -> list[nn.Parameter]:
-    return [weight for weight in dense if getattr(weight, _AGREED, None) != _agreement(weight, fabric)]
+    """Packed weights were compared as they were loaded, and cannot change."""
+    plain = (weight for weight in dense if not layout_of(weight))
+    return [weight for weight in plain if getattr(weight, _AGREED, None) != _agreement(weight, fabric)]
 
 
 def _compare(weights: Sequence[nn.Parameter], fabric: Fabric, remedy: str) -> None:
     """By a sample. Once gradients are synced, it allows for what different processors' rounding adds up to."""
-    chosen = [weight.detach() for weight in weights if weight.numel()]
+    chosen = [weight.detach() for weight in weights if weight.numel() and not layout_of(weight)]
     chosen = chosen[:: len(chosen) // _SAMPLED_TENSORS + 1]
     if not chosen:
         return

@@ -33,7 +33,8 @@ def compile_source(source: Path, architecture: str, options: Sequence[str] = ())
     nvrtc = _nvrtc()
     program = nvrtc.createProgram(source.read_text(), source.name, (), ())
     try:
-        nvrtc.compileProgram(program, [f"-arch={architecture}", "-std=c++17", f"-I{_INCLUDE}", *options])
+        folders = f"-I{_INCLUDE}", f"-I{source.parent}"
+        nvrtc.compileProgram(program, [f"-arch={architecture}", "-std=c++17", *folders, *options])
         # CuPy takes the cubin for a string and drops its last byte, a zero.
         cubin = nvrtc.getCUBIN(program) + b"\0"
         return Compiled(cubin, nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
@@ -49,7 +50,7 @@ def compile_source(source: Path, architecture: str, options: Sequence[str] = ())
 
 def cached_cubin(source: Path, architecture: str, options: Sequence[str] = ()) -> bytes:
     """The cubin of `compile_source`, kept under $XDG_CACHE_HOME/fng, by default ~/.cache/fng."""
-    texts = [file.read_text() for file in (source, *sorted(_INCLUDE.rglob("*.cuh")))]
+    texts = [file.read_text() for file in (source, *sorted([*_INCLUDE.rglob("*.cuh"), *source.parent.glob("*.cuh")]))]
     key = _digest(repr((texts, architecture, list(options), _nvrtc().getVersion())).encode()).hex()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fng")
     file = folder / f"{source.stem}-{architecture}-{key}"

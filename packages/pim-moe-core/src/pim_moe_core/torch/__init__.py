@@ -1,7 +1,29 @@
 """The layer for torch tensors: `moe` whole, or its steps apart. All are differentiable once."""
 
 import fng.torch  # noqa: F401  (explains a missing torch)
-from pim_moe_core.torch._layer import combine, down, matmul, moe, route, up
+from pim_moe_core._formats import FORMATS, QUANTIZED, fp8_format
+from pim_moe_core.torch._gate import ClampedSwiGLU
+from pim_moe_core.torch._layer import combine, down, linear, matmul, moe, route, up
+from pim_moe_core.torch._packed import Packed
+from pim_moe_core.torch._quantizing import from_codes, integer_format, quantize, to_codes
 from pim_moe_core.torch._route import Route
 
-__all__ = ["Route", "combine", "down", "matmul", "moe", "route", "up"]
+__all__ = [
+    "FORMATS",
+    "QUANTIZED",
+    "ClampedSwiGLU",
+    "Packed",
+    "Route",
+    "combine",
+    "down",
+    "fp8_format",
+    "from_codes",
+    "integer_format",
+    "linear",
+    "matmul",
+    "moe",
+    "quantize",
+    "route",
+    "to_codes",
+    "up",
+]

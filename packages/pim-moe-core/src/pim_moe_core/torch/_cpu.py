@@ -1,6 +1,7 @@
 """The C++ kernels. _ops.py describes the functions. Their arguments are checked and contiguous."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +9,14 @@ from torch import Tensor
 from fng.torch import dtype_name
 from pim_hbm_bypass.torch import addresses_in, lie_transposed
 from pim_moe_core import _native
+from pim_moe_core._formats import TURNS, line_bytes
 from pim_moe_core._paths import chosen_path
+from pim_moe_core.torch._gate import SWIGLU, ClampedSwiGLU
+from pim_moe_core.torch._packed import Packed, detail_of
 from pim_moe_core.torch._recycling import gradient_like
 from pim_moe_core.torch._route import Route
+
+_CPU = torch.device("cpu")
 
 
 def route(ids: Tensor, num_experts: int) -> Route:
@@ -24,16 +30,17 @@ def moe(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: list[Tensor],
-    down: list[Tensor],
+    gate_up: Sequence[Tensor | Packed],
+    down: Sequence[Tensor | Packed],
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate: ClampedSwiGLU = SWIGLU,
 ) -> Tensor:
     y = torch.empty_like(x)
     tokens, top_k = ids.shape
     inputs = x.data_ptr(), ids.data_ptr(), weights.data_ptr()
     banks = _banks(gate_up, gate_up_bias), _banks(down, down_bias)
-    _native.moe(_engine(x), *inputs, tokens, top_k, *banks, y.data_ptr())
+    _native.moe(_engine(x), *inputs, tokens, top_k, *banks, y.data_ptr(), gate)
     return y
 
 
@@ -56,7 +63,7 @@ def product(
     rows: Tensor,
     route: Route,
     weights: Tensor | None,
-    stacks: list[Tensor],
+    stacks: Sequence[Tensor | Packed],
     bias: Tensor | None,
     from_tokens: bool,
     to_tokens: bool,
@@ -66,6 +73,28 @@ def product(
         _native.to_tokens(_engine(rows), _route(route), _at(rows), _at(weights), _banks(stacks, bias), _at(out))
     else:
         _native.to_places(_engine(rows), _route(route), (_at(rows), from_tokens), _banks(stacks, bias), _at(out))
+    return out
+
+
+def linear(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
+    """x may have any leading dimensions."""
+    outputs, inputs = matrix.shape
+    out = x.new_empty(*x.shape[:-1], outputs)
+    banks = _packed_banks([matrix.data.data_ptr()], matrix, bias)
+    _native.linear(_engine(x), x.data_ptr(), x.numel() // inputs, banks, out.data_ptr())
+    return out
+
+
+def expand(stack: Packed, dtype: torch.dtype) -> Tensor:
+    out = stack.data.new_empty(stack.shape, dtype=dtype)
+    _native.expand(_engine(out), _banks([stack], None), out.data_ptr())
+    return out
+
+
+def quantize(matrix: Tensor, format: str) -> Tensor:
+    outputs, inputs = matrix.shape
+    out = matrix.new_empty(outputs, line_bytes(format, inputs), dtype=torch.uint8)
+    _native.quantize(_engine(matrix), format, matrix.data_ptr(), outputs, inputs, out.data_ptr())
     return out
 
 
@@ -127,9 +156,25 @@ def _engine(rows: Tensor) -> tuple[str, str, int]:
     return chosen_path.get(), dtype_name(rows.dtype), torch.get_num_threads()
 
 
-def _banks(stacks: list[Tensor], bias: Tensor | None) -> tuple[Sequence[int], int, int, bool, str, int]:
-    _, outputs, inputs = stacks[0].shape
-    return addresses_in(stacks), outputs, inputs, lie_transposed(stacks), dtype_name(stacks[0].dtype), _at(bias)
+def _banks(stacks: Sequence[Any], bias: Tensor | None) -> Any:
+    first = stacks[0]
+    if isinstance(first, Packed):
+        return _packed_banks(addresses_in([stack.data for stack in stacks]), first, bias)
+    _, outputs, inputs = first.shape
+    return (
+        addresses_in(stacks),
+        outputs,
+        inputs,
+        lie_transposed(stacks),
+        dtype_name(first.dtype),
+        _at(bias),
+        ([], False),
+    )
+
+
+def _packed_banks(addresses: list[int], like: Packed, bias: Tensor | None) -> Any:
+    parts = [(part.name, part.row_bytes, detail_of(part, _CPU)) for part in like.parts]
+    return addresses, *like.shape[-2:], like.transposed, "", _at(bias), (parts, TURNS in like.format)
 
 
 def _route(route: Route) -> tuple[int, int, int, int, int, int, int]:

@@ -12,6 +12,8 @@ from pim_moe_core.torch import _cuda_kernels as kernels
 from pim_moe_core.torch import _cuda_matmul as matmuls
 from pim_moe_core.torch._route import Route
 
+expand = kernels.expand
+
 
 def route(ids: Tensor, num_experts: int) -> Route:
     with _routing(ids, num_experts) as routed:

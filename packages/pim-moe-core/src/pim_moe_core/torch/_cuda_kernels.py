@@ -6,13 +6,17 @@ A result of P rows leaves those of unused places unwritten.
 import torch
 from torch import Tensor
 
-from fng.cuda import Kernel, launch, launch_on_rows
+from fng.cuda import Kernel, launch, launch_on_rows, row_macros
 from fng.torch import dtype_name, gpu
 from pim_moe_core import _cuda_sources as sources
+from pim_moe_core._formats import BLOCKS, TURNS, Part
+from pim_moe_core.torch._packed import Packed, detail_of
 from pim_moe_core.torch._route import Route
 
 # Below this many places launches set the time, and the ordered sum is one where the atomic is three.
 ATOMIC_FROM = 4096
+_EXPANDERS = 128  # threads in a block
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def route(ids: Tensor, num_experts: int, bad_ids: int) -> Route:
@@ -76,6 +80,33 @@ def sum_places_backward(d_y: Tensor, rows: Tensor, route: Route, weights: Tensor
     threads = 32 if torch.are_deterministic_algorithms_enabled() else None
     _launch(sources.SUM_PLACES_BACKWARD, rows.shape, (d_rows, d_y, rows), *arguments, threads=threads)
     return d_rows, d_weights
+
+
+def expand(stack: Packed, dtype: torch.dtype) -> Tensor:
+    """[B, outputs, inputs], from a stack that is not transposed."""
+    out, count = stack.data.new_empty(stack.shape, dtype=dtype), len(stack.parts)
+    sizes = [part.row_bytes for part in stack.parts]
+    for matrix, data in zip(out, stack.data, strict=True):
+        targets = [matrix[first::count] for first in range(count)] if TURNS in stack.format else matrix.chunk(count)
+        for part, rows, target in zip(stack.parts, data.split(sizes, -1), targets, strict=True):
+            _expand_part(part, rows, target)
+    return out
+
+
+def _expand_part(part: Part, rows: Tensor, out: Tensor) -> None:
+    count, depth = out.shape
+    if part.block:
+        scales = rows[:, depth:].flatten().clone().view(torch.float32).view(count, -1)
+        by_weight = scales.repeat_interleave(min(part.block[1], depth), 1)[:, :depth]
+        out.copy_(rows[:, :depth].view(torch.float8_e4m3fn).float() * by_weight)
+    elif part.name in _FLOATS:
+        out.copy_(rows.flatten().clone().view(_FLOATS[part.name]).view(count, -1))
+    else:
+        macros = *row_macros(dtype_name(out.dtype), aligned=False), f"-DPIM_FORMAT={part.name}"
+        blocks = -(-count * (part.row_bytes // BLOCKS[part.name][1]) // _EXPANDERS)
+        buffers = out.data_ptr(), rows.data_ptr(), detail_of(part, out.device)
+        sizes = count, depth, rows.stride(0), out.stride(0)
+        launch(sources.EXPAND, gpu.current_stream(out.device), blocks, _EXPANDERS, *buffers, *sizes, macros=macros)
 
 
 def _launch(

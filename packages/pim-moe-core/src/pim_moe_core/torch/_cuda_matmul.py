@@ -8,10 +8,14 @@ from torch import Tensor
 from fng.cuda import capability
 from fng.torch import gpu
 from pim_hbm_bypass.torch import empty_like_stack, lie_transposed
+from pim_moe_core.torch._cuda_kernels import expand
+from pim_moe_core.torch._packed import Packed, is_packed
 
 
 def grouped_matmul(rows: Tensor, offsets: Tensor, stacks: list[Tensor]) -> Tensor:
     """[P, N]: each expert's rows [P, M] by its matrix [N, M]. Rows from offsets[-1] on stay unwritten."""
+    if is_packed(stacks):
+        return _packed_matmul(rows, offsets, stacks)
     outputs, dtype = stacks[0].shape[1], rows.dtype
     stacks = [stack.detach() for stack in stacks if stack.shape[0]]
     if not stacks or not rows.numel():
@@ -35,6 +39,17 @@ def grouped_matmul(rows: Tensor, offsets: Tensor, stacks: list[Tensor]) -> Tenso
                 if start < end:
                     torch.mm(rows[start:end], stack[expert - first].to(dtype).T, out=out[start:end])
         first = last
+    return out
+
+
+def _packed_matmul(rows: Tensor, offsets: Tensor, stacks: list[Packed]) -> Tensor:
+    """Only the experts in use are expanded, one at a time."""
+    out, bounds = rows.new_empty(len(rows), stacks[0].shape[1]), _read(offsets, "the experts are packed")
+    banks = ((stack, bank) for stack in stacks for bank in range(len(stack)))
+    for (stack, bank), (start, end) in zip(banks, pairwise(bounds), strict=True):
+        if start < end:
+            (matrix,) = expand((stack.mT if stack.transposed else stack)[bank : bank + 1], rows.dtype)
+            torch.mm(rows[start:end], matrix if stack.transposed else matrix.T, out=out[start:end])
     return out
 
 

@@ -72,6 +72,21 @@ def _product_backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
     return found.rows, *_NO_ROUTE, found.weights, found.stacks, found.bias, None, None
 
 
+def _save_packed_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, offsets, pairs, places, stacks, _, ctx.format, ctx.depth, ctx.transposed, ctx.from_tokens, _ = inputs
+    _save(ctx, offsets, pairs, places, *stacks)
+
+
+def _packed_product_backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
+    """Only products whose result has a row for each place are recorded."""
+    route, stacks = _saved(ctx)
+    for_rows, _, _, _, _, for_bias, *_ = ctx.needs_input_grad
+    back = stacks, None, ctx.format, ctx.depth, not ctx.transposed, False, ctx.from_tokens
+    d_rows = _ops.packed_product(d_out, *route, *back) if for_rows else None
+    d_bias = _ops.bias_gradient(d_out, *route, None) if for_bias else None
+    return d_rows, *_NO_ROUTE, [None] * len(stacks), d_bias, *[None] * 5
+
+
 def _save_sum_places(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     rows, offsets, pairs, places, weights = inputs
     _save(ctx, offsets, pairs, places, rows, weights)
@@ -156,4 +171,5 @@ def _stack_gradients(
 
 _ops.moe.register_autograd(_moe_backward, setup_context=_save_moe)
 _ops.product.register_autograd(_product_backward, setup_context=_save_product)
+_ops.packed_product.register_autograd(_packed_product_backward, setup_context=_save_packed_product)
 _ops.sum_places.register_autograd(_sum_places_backward, setup_context=_save_sum_places)

@@ -8,19 +8,22 @@ from torch import Tensor
 
 from fng.torch import check_routing, check_tensor, dtype_name, gpu
 from pim_hbm_bypass.torch import stacks_of
-from pim_moe_core.torch import _gradients, _ops  # noqa: F401  (_gradients registers the ops' backward)
+from pim_moe_core.torch import _cpu, _gradients, _ops  # noqa: F401  (_gradients registers the ops' backward)
+from pim_moe_core.torch._gate import SWIGLU, ClampedSwiGLU
 from pim_moe_core.torch._ops import back_end
+from pim_moe_core.torch._packed import Packed, is_packed
 from pim_moe_core.torch._route import Route
 
 Stacks: TypeAlias = Tensor | Sequence[Tensor]
+Matrices: TypeAlias = Stacks | Packed | Sequence[Packed]
 
 
 def moe(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    gate_up: Stacks,
-    down: Stacks,
+    gate_up: Matrices,
+    down: Matrices,
     *,
     activation: Callable[[Tensor], Tensor] | None = None,
     gate_up_bias: Stacks | None = None,
@@ -33,40 +36,64 @@ def moe(
         expert_ids: [T, K] integers; -1 marks an unused slot.
         weights: [T, K] routing weights, of any floating-point dtype.
         gate_up: [E, 2F, H] in x's dtype, gate first: row-major, or the `.mT` view of a row-major [E, H, 2F].
-            A list of stacks counts as their concatenation.
+            Or a `Packed`, with x in any dtype. A list of stacks counts as their concatenation.
         down: [E, H, F], likewise.
         activation: maps the first matmul's rows to the second's, each row by itself.
-            By default SwiGLU, fused into the kernel.
+            By default SwiGLU. That, and on the CPU a `ClampedSwiGLU`, is fused into the kernel.
         gate_up_bias: [E, 2F].
         down_bias: [E, H], which is inside the weighted sum.
     """
-    first, second = stacks_of(gate_up, "gate_up"), stacks_of(down, "down")
+    first, second = _stacks(gate_up, "gate_up"), _stacks(down, "down")
     experts, (_, outputs, hidden), (_, rows_of_down, width) = _count(first), first[0].shape, second[0].shape
     x = _rows("x", x, "T", first)
     device = x.device
     check_routing(expert_ids, weights, (x.shape[0], "K"), device)
-    if rows_of_down != hidden or second[0].dtype != x.dtype or second[0].device != device:
+    if is_packed(second):
+        if rows_of_down != hidden or second[0].device != device:
+            raise ValueError(f"down is {second[0]} on {second[0].device}. Pass [E, {hidden}, F] on {device}.")
+    elif rows_of_down != hidden or second[0].dtype != x.dtype or second[0].device != device:
         check_tensor("down", second[0], ("E", hidden, "F"), _required_dtype(x), device)
     if experts != _count(second):
         raise ValueError(f"gate_up holds {experts} experts and down {_count(second)}. Pass the same experts.")
     biases = _bias("gate_up_bias", gate_up_bias, first, x), _bias("down_bias", down_bias, second, x)
     weights = _plain(weights, torch.float32)
-    if activation is not None:
-        routed = route(expert_ids, experts)
-        rows = activation(_product(x, routed, None, first, biases[0], True, False))
-        rows = _rows("The activation's result", rows, routed.pairs.shape[0], second)
-        return _product(rows, routed, weights, second, biases[1], False, True)
-    if outputs != 2 * width:
-        raise ValueError(
-            f"gate_up has {outputs} rows per expert, but SwiGLU needs twice down's {width} columns. "
-            "Pass [E, 2F, H] and [E, H, F], or your own activation=."
-        )
-    y: Tensor
-    if _is_recorded(x, weights, *first, *second, *biases):
-        y, _ = _ops.moe(x, *route(expert_ids, experts), weights, first, second, *biases)
-    else:
-        y = back_end(x).moe(x, _plain(expert_ids, torch.int64), weights, first, second, *biases)
-    return y
+    gate = SWIGLU if activation is None else activation
+    if isinstance(gate, ClampedSwiGLU):
+        if outputs != 2 * width:
+            raise ValueError(
+                f"gate_up has {outputs} rows per expert, but SwiGLU needs twice down's {width} columns. "
+                "Pass [E, 2F, H] and [E, H, F], or your own activation=."
+            )
+        y: Tensor
+        if not _is_recorded(x, weights, *first, *second, *biases):
+            arguments = x, _plain(expert_ids, torch.int64), weights, first, second, *biases
+            if activation is None:
+                return back_end(x).moe(*arguments)  # type: ignore[no-any-return]
+            if not gpu.is_gpu(device):
+                return _cpu.moe(*arguments, gate)
+        elif activation is None and not (is_packed(first) or is_packed(second)):
+            y, _ = _ops.moe(x, *route(expert_ids, experts), weights, first, second, *biases)
+            return y
+    routed = route(expert_ids, experts)
+    rows = gate(_product(x, routed, None, first, biases[0], True, False))
+    rows = _rows("The activation's result", rows, routed.pairs.shape[0], second)
+    return _product(rows, routed, weights, second, biases[1], False, True)
+
+
+def linear(x: Tensor, matrix: Packed, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.linear`: x [..., inputs] by one packed matrix [outputs, inputs], plus bias [outputs]."""
+    if not isinstance(matrix, Packed) or len(matrix.shape) != 2:
+        raise TypeError(f"matrix is {matrix!r:.60}. Pass one matrix that quantize has packed.")
+    outputs, inputs = matrix.shape
+    check_tensor("x", x, (*getattr(x, "shape", ())[:-1], inputs), None, matrix.device)
+    if bias is not None:
+        check_tensor("bias", bias, (outputs,), _required_dtype(x), x.device)
+    if gpu.is_gpu(x.device) or _is_recorded(x, bias):
+        rows = x.reshape(-1, inputs)
+        routed = route(rows.new_zeros(rows.shape[0], 1, dtype=torch.int64), 1)
+        return matmul(rows, routed, matrix[None], None if bias is None else bias[None]).view(*x.shape[:-1], outputs)
+    dtype = _autocast_dtype(x) or x.dtype
+    return _cpu.linear(_plain(x, dtype), matrix, None if bias is None else _plain(bias, dtype))
 
 
 def route(expert_ids: Tensor, num_experts: int) -> Route:
@@ -81,7 +108,7 @@ def route(expert_ids: Tensor, num_experts: int) -> Route:
     return Route(offsets, pairs, places)
 
 
-def up(x: Tensor, route: Route, matrices: Stacks, bias: Stacks | None = None) -> Tensor:
+def up(x: Tensor, route: Route, matrices: Matrices, bias: Stacks | None = None) -> Tensor:
     """The first matmul, with the gather fused in: x [T, H] by matrices [E, N, H], plus bias [E, N].
 
     Returns [P, N], one row for each place of `route`. Unused places are zeros.
@@ -91,7 +118,7 @@ def up(x: Tensor, route: Route, matrices: Stacks, bias: Stacks | None = None) ->
     return _product(x, route, None, stacks, _bias("bias", bias, stacks, x), True, False)
 
 
-def matmul(rows: Tensor, route: Route, matrices: Stacks, bias: Stacks | None = None) -> Tensor:
+def matmul(rows: Tensor, route: Route, matrices: Matrices, bias: Stacks | None = None) -> Tensor:
     """From place to place: rows [P, M] by matrices [E, N, M], plus bias [E, N].
 
     Returns [P, N]. Unused places are zeros, whatever their rows hold.
@@ -101,7 +128,7 @@ def matmul(rows: Tensor, route: Route, matrices: Stacks, bias: Stacks | None = N
     return _product(rows, route, None, stacks, _bias("bias", bias, stacks, rows), False, False)
 
 
-def down(hidden: Tensor, route: Route, weights: Tensor, matrices: Stacks, bias: Stacks | None = None) -> Tensor:
+def down(hidden: Tensor, route: Route, weights: Tensor, matrices: Matrices, bias: Stacks | None = None) -> Tensor:
     """The second matmul, with the weighted sum fused in: hidden [P, F] by matrices [E, H, F], plus bias [E, H].
 
     `weights` is [T, K]. Returns [T, H]. The rows of unused places have no effect.
@@ -132,17 +159,37 @@ def _product(
     rows: Tensor,
     route: Route,
     weights: Tensor | None,
-    stacks: list[Tensor],
+    stacks: list[Any],
     bias: Tensor | None,
     from_tokens: bool,
     to_tokens: bool,
 ) -> Tensor:
     out: Tensor
-    if _is_recorded(rows, weights, *stacks, bias):
-        out = _ops.product(rows, *route, weights, stacks, bias, from_tokens, to_tokens)
-    else:
+    if not _is_recorded(rows, weights, *stacks, bias):
         out = back_end(rows).product(rows, route, weights, stacks, bias, from_tokens, to_tokens)
+    elif is_packed(stacks):
+        layout = stacks[0].format, stacks[0].depth, stacks[0].transposed
+        out = _ops.packed_product(rows, *route, [each.data for each in stacks], bias, *layout, from_tokens, False)
+        out = _ops.sum_places(out, *route, weights) if to_tokens else out
+    else:
+        out = _ops.product(rows, *route, weights, stacks, bias, from_tokens, to_tokens)
     return out
+
+
+def _stacks(matrices: Matrices, name: str) -> list[Any]:
+    stacks: list[Any] = list(matrices) if isinstance(matrices, (list, tuple)) else [matrices]
+    if not (stacks and is_packed(stacks)):
+        return stacks_of(stacks, name)
+    first = stacks[0]
+    for stack in stacks:
+        if not isinstance(stack, Packed) or (stack.format, stack.depth, stack.transposed) != (
+            first.format,
+            first.depth,
+            first.transposed,
+        ):
+            raise ValueError(f"{name} mixes {first} and {stack!r:.60}. Pass stacks of one format and width.")
+        check_tensor(f"The data of {name}", stack.data, ("experts", *first.data.shape[-2:]), None, first.device)
+    return stacks
 
 
 def _is_traced() -> bool:
@@ -166,18 +213,19 @@ def _required_dtype(like: Tensor) -> torch.dtype | None:
     return like.dtype if _autocast_dtype(like) is None else None
 
 
-def _rows(name: str, rows: Tensor, count: int | str, stacks: list[Tensor]) -> Tensor:
+def _rows(name: str, rows: Tensor, count: int | str, stacks: list[Any]) -> Tensor:
     """The rows in the dtype of the computation. The kernels round the matrices to it as they read them."""
     stack = stacks[0]
-    dtype = _autocast_dtype(stack)
-    check_tensor(name, rows, (count, stack.shape[2]), stack.dtype if dtype is None else None, stack.device)
+    packed = isinstance(stack, Packed)
+    dtype = _autocast_dtype(stack.data if packed else stack)
+    check_tensor(name, rows, (count, stack.shape[2]), None if packed or dtype else stack.dtype, stack.device)
     if dtype is None:
         return rows.contiguous()
     dtype_name(rows.dtype)
     return _plain(rows, dtype)
 
 
-def _bias(name: str, bias: Stacks | None, stacks: list[Tensor], rows: Tensor) -> Tensor | None:
+def _bias(name: str, bias: Stacks | None, stacks: list[Any], rows: Tensor) -> Tensor | None:
     if bias is None:
         return None
     parts: list[Any] = list(bias) if isinstance(bias, (list, tuple)) else [bias]
@@ -194,9 +242,9 @@ def _weights(weights: Tensor, route: Route) -> Tensor:
     return _plain(weights, torch.float32)
 
 
-def _routed_stacks(route: Route, matrices: Stacks) -> list[Tensor]:
+def _routed_stacks(route: Route, matrices: Matrices) -> list[Any]:
     _check_route(route)
-    stacks = stacks_of(matrices, "matrices")
+    stacks = _stacks(matrices, "matrices")
     if route.num_experts != _count(stacks) or route.pairs.device != stacks[0].device:
         raise ValueError(
             f"The route is for {route.num_experts} experts on {route.pairs.device}, but the matrices hold "
@@ -210,7 +258,7 @@ def _check_route(route: Route) -> None:
         raise TypeError(f"route is a {type(route).__name__}. Pass what route(expert_ids, num_experts) returns.")
 
 
-def _count(stacks: list[Tensor]) -> int:
+def _count(stacks: list[Any]) -> int:
     return stacks[0].shape[0] if len(stacks) == 1 else sum([stack.shape[0] for stack in stacks])
 
 

@@ -14,6 +14,7 @@ from torch.library import custom_op
 from fng.torch import gpu
 from pim_hbm_bypass.torch import empty_like_stack, stacks_of
 from pim_moe_core.torch import _cpu, _cuda
+from pim_moe_core.torch._packed import Packed
 from pim_moe_core.torch._route import Route
 
 # So that torch.compile captures no CUDA graph of them by itself.
@@ -99,6 +100,57 @@ def _(
     to_tokens: bool,
 ) -> Tensor:
     return rows.new_empty((places if to_tokens else pairs).shape[0], stacks[0].shape[1])
+
+
+@custom_op("pim_moe::packed_product", mutates_args=(), tags=_TAGS)
+def packed_product(
+    rows: Tensor,
+    offsets: Tensor,
+    pairs: Tensor,
+    places: Tensor,
+    stacks: list[Tensor],
+    bias: Tensor | None,
+    format: str,
+    depth: int,
+    transposed: bool,
+    from_tokens: bool,
+    to_tokens: bool,
+) -> Tensor:
+    """`product` with no weights. The stacks are the data of a `Packed` each."""
+    routed, packed = _route(offsets, pairs, places), [Packed(each, format, depth, transposed) for each in stacks]
+    out: Tensor = back_end(rows).product(rows.contiguous(), routed, None, packed, _dense(bias), from_tokens, to_tokens)
+    return out
+
+
+@packed_product.register_fake
+def _(
+    rows: Tensor,
+    offsets: Tensor,
+    pairs: Tensor,
+    places: Tensor,
+    stacks: list[Tensor],
+    bias: Tensor | None,
+    format: str,
+    depth: int,
+    transposed: bool,
+    from_tokens: bool,
+    to_tokens: bool,
+) -> Tensor:
+    outputs = Packed(stacks[0], format, depth, transposed).shape[1]
+    return rows.new_empty((places if to_tokens else pairs).shape[0], outputs)
+
+
+@custom_op("pim_moe::expand", mutates_args=(), tags=_TAGS)
+def expand(data: Tensor, format: str, depth: int, dtype: torch.dtype) -> Tensor:
+    """The weights of a `Packed` that is not transposed."""
+    stack = Packed(data.reshape(-1, *data.shape[-2:]), format, depth)
+    out: Tensor = back_end(data).expand(stack, dtype)
+    return out.view(*data.shape[:-2], *out.shape[1:])
+
+
+@expand.register_fake
+def _(data: Tensor, format: str, depth: int, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(Packed(data, format, depth).shape, dtype=dtype)
 
 
 @custom_op("pim_moe::sum_places", mutates_args=(), tags=_TAGS)

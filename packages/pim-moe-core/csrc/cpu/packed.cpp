@@ -1,0 +1,75 @@
+// The packed formats on one instruction set, which the build names in PIM_PATH.
+#include "../kernels.h"
+#include "expand.h"
+#include "fp8.h"
+#include "integer.h"
+
+namespace pim {
+namespace {
+
+int tile_stride(int) { return kTileColumns; }
+
+template <class F>
+Format integers([[maybe_unused]] DType dtype) {
+  constexpr int kRun = run_for(F::kMost);
+  static_assert(kRun || F::kZero == 128);
+  static_assert(Slab::kDepth / F::kWeights * F::kBytes <= Unpacker::kMostSlabBytes);
+  static constexpr Unpacker kFormat{unpack<F, !kRun>, F::kWeights, F::kBytes, F::kGroup, F::kZero, !kRun};
+  Format format{[](auto... arguments) { expand_integers(kFormat, arguments...); }};
+#if defined(__AVX2__)
+  // Whoever asks for float32 wants its precision.
+  if (dtype == DType::kFloat32) return format;
+  format.most_rows = kBlockRows;
+  format.method = {1, tile_stride, Rounded::packed_words,
+                   dtype == DType::kFloat16 ? Rounded::pack<Float16> : Rounded::pack<BFloat16>,
+                   [](auto... arguments) { Integers<F::kGroup, kRun>::multiply(kFormat, arguments...); }};
+#endif
+  return format;
+}
+
+Format fp8(DType dtype, int64_t depth, int64_t width) {
+  if (depth % Fp8::kStep || width % Fp8::kStep) return {Fp8::expand};
+  const auto pack = dtype == DType::kFloat32   ? Stream<Float32>::pack
+                    : dtype == DType::kFloat16 ? Stream<Float16>::pack
+                                               : Stream<BFloat16>::pack;
+  return {Fp8::expand, Fp8::kMostRows, {1, tile_stride, Stream<Float32>::packed_words, pack, Fp8::multiply}};
+}
+
+}  // namespace
+
+Format PIM_PATH(const char* name, DType dtype, int64_t depth, int64_t detail) {
+  const auto is = [&](const char* known) { return std::strcmp(name, known) == 0; };
+#define PIM_FORMAT(known) \
+  if (is(#known)) return integers<formats::known>(dtype)
+  PIM_FORMAT(int4);
+  PIM_FORMAT(int4_f32);
+  PIM_FORMAT(int8);
+  PIM_FORMAT(int8_f32);
+  PIM_FORMAT(mxfp4);
+  PIM_FORMAT(q4_0);
+  PIM_FORMAT(q4_1);
+  PIM_FORMAT(q5_0);
+  PIM_FORMAT(q5_1);
+  PIM_FORMAT(q8_0);
+  PIM_FORMAT(q2_k);
+  PIM_FORMAT(q3_k);
+  PIM_FORMAT(q4_k);
+  PIM_FORMAT(q5_k);
+  PIM_FORMAT(q6_k);
+  PIM_FORMAT(iq1_m);
+  PIM_FORMAT(iq1_s);
+  PIM_FORMAT(iq2_s);
+  PIM_FORMAT(iq2_xs);
+  PIM_FORMAT(iq2_xxs);
+  PIM_FORMAT(iq3_s);
+  PIM_FORMAT(iq3_xxs);
+  PIM_FORMAT(iq4_nl);
+  PIM_FORMAT(iq4_xs);
+  if (is("fp8")) return fp8(dtype, depth, detail);
+  if (is("f32")) return {expand_floats<Float32>};
+  if (is("f16")) return {expand_floats<Float16>};
+  if (is("bf16")) return {expand_floats<BFloat16>};
+  return {};
+}
+
+}  // namespace pim

@@ -1,0 +1,424 @@
+// How a block of each integer format holds its weights. This is the one definition, for every CPU and for CUDA.
+//
+// All formats come down to weight = (code - kZero) * scale - min, with a code from 0 to kMost for each weight, and a
+// scale for each kGroup of them. Only those with a kZero of 0 have a min.
+//
+// The code here works on 32-bit words of a block. On a CPU each word is a vector, with one row of the matrix in each
+// lane. The includer defines PIM_INLINE, PIM_UNROLL, the word `Bits`, its float `Vec`, a `Quad` of four words, and:
+//   half(bits), as_float(bits), to_float(bits)   from a low fp16, from the very bits, and from a signed integer
+//   look_up(table, index)                        a word of a table in memory
+//   levels(nibbles, a, b, c, d)                  each byte replaced by that byte of four words
+// `in.quad(offset)` and `in.word(offset)` read at a byte offset, and `in.grid` is the format's table of patterns.
+// `out.codes(i, bits)` takes weights 4i to 4i + 3, and `out.scale(group, scale[, min])` a group's factors.
+#pragma once
+
+constexpr unsigned kOnes = 0x01010101;
+
+// The `count` bits from `shift` on, of each byte.
+PIM_INLINE Bits of_bytes(Bits word, int shift, int count) { return word >> shift & kOnes * ((1u << count) - 1); }
+PIM_INLINE Bits field(Bits word, int shift, int count) { return word >> shift & ((1u << count) - 1); }
+
+// The four bits from `shift` on, one to each byte, where they become the bit `to`.
+PIM_INLINE Bits spread(Bits word, int shift, int to) { return field(word, shift, 4) * (0x204081u << to) & kOnes << to; }
+
+template <int Weights, int Bytes, int Group, int Zero, int Most>
+struct Layout {
+  static constexpr int kWeights = Weights, kBytes = Bytes, kGroup = Group, kZero = Zero, kMost = Most;
+};
+
+// What the codes of a nibble stand for, each raised by the format's kZero.
+struct Plain {
+  static PIM_INLINE Bits of(Bits nibbles) { return nibbles; }
+};
+struct TwiceE2M1 {
+  static PIM_INLINE Bits of(Bits nibbles) { return levels(nibbles, 0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608); }
+};
+struct Uneven {
+  static PIM_INLINE Bits of(Bits nibbles) { return levels(nibbles, 0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5); }
+};
+
+// 32 weights in 16 bytes, of which byte j holds weights j and j + 16.
+template <class Levels, class Out>
+PIM_INLINE void nibbles(Quad bytes, Out& out, int first = 0) {
+  PIM_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    out.codes(first + i, Levels::of(of_bytes(bytes.at[i], 0, 4)));
+    out.codes(first + i + 4, Levels::of(of_bytes(bytes.at[i], 4, 4)));
+  }
+}
+
+// The scale that starts a block of 32.
+struct Fp16 {
+  static constexpr int kBytes = 2;
+  static PIM_INLINE Vec of(Bits word) { return half(word); }
+};
+struct Bf16 {
+  static constexpr int kBytes = 2;
+  static PIM_INLINE Vec of(Bits word) { return as_float(word << 16); }
+};
+struct Fp32 {
+  static constexpr int kBytes = 4;
+  static PIM_INLINE Vec of(Bits word) { return as_float(word); }
+};
+// 2^(byte - 128), to go with doubled values. The two smallest are denormal.
+struct HalfE8M0 {
+  static constexpr int kBytes = 1;
+  static PIM_INLINE Vec of(Bits word) {
+    const Bits byte = word & 255;
+    return as_float(byte < 2 ? (byte + 1) << 21 : (byte - 1) << 23);
+  }
+};
+
+template <class Scale, class Levels, int Zero, int Most>
+struct FourBits : Layout<32, Scale::kBytes + 16, 32, Zero, Most> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    out.scale(0, Scale::of(in.word(0)));
+    nibbles<Levels>(in.quad(Scale::kBytes), out);
+  }
+};
+
+template <class Scale>
+struct EightBits : Layout<32, Scale::kBytes + 32, 32, 128, 255> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    out.scale(0, Scale::of(in.word(0)));
+    PIM_UNROLL
+    for (int part = 0; part < 2; ++part) {
+      const Quad bytes = in.quad(Scale::kBytes + 16 * part);
+      PIM_UNROLL
+      for (int i = 0; i < 4; ++i) out.codes(4 * part + i, bytes.at[i] ^ kOnes << 7);
+    }
+  }
+};
+
+// A scale, perhaps an addend, perhaps a word of fifth bits, and nibbles.
+template <int Width, bool Adds>
+struct Legacy : Layout<32, 2 + 2 * Adds + 4 * Width, 32, Adds ? 0 : 1 << (Width - 1), (1 << Width) - 1> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Bits head = in.word(0), fifth = Width == 5 ? in.word(2 + 2 * Adds) : Bits{};
+    if constexpr (Adds)
+      out.scale(0, half(head), -half(head >> 16));
+    else
+      out.scale(0, half(head));
+    const Quad bytes = in.quad(Legacy::kBytes - 16);
+    PIM_UNROLL
+    for (int i = 0; i < 8; ++i) out.codes(i, of_bytes(bytes.at[i % 4], i / 4 * 4, 4) | spread(fifth, 4 * i, 4));
+  }
+};
+
+// Q4_K and Q5_K.
+template <int Width>
+struct WithMins : Layout<256, 16 + 32 * Width, 32, 0, (1 << Width) - 1> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Quad head = in.quad(0);
+    const Vec d = half(head.at[0]), d_min = half(head.at[0] >> 16);
+    PIM_UNROLL
+    for (int part = 0; part < 2; ++part) {
+      Bits factors[2];
+      PIM_UNROLL
+      for (int i = 0; i < 2; ++i)
+        factors[i] = part ? of_bytes(head.at[3], 4 * i, 4) | (head.at[1 + i] >> 2 & kOnes * 0x30) : head.at[1 + i];
+      PIM_UNROLL
+      for (int i = 0; i < 4; ++i)
+        out.scale(4 * part + i, d * to_float(field(factors[0], 8 * i, 6)),
+                  d_min * to_float(field(factors[1], 8 * i, 6)));
+    }
+    for (int part = 0; part < 2; ++part) {
+      const Quad fifth = Width == 5 ? in.quad(16 + 16 * part) : Quad{};
+      PIM_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const Quad bytes = in.quad(WithMins::kBytes - 128 + 32 * pair + 16 * part);
+        PIM_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const int group = 2 * pair + i / 4;
+          out.codes(8 * group + 4 * part + i % 4,
+                    of_bytes(bytes.at[i % 4], i / 4 * 4, 4) | of_bytes(fifth.at[i % 4], group, 1) << 4);
+        }
+      }
+    }
+  }
+};
+
+struct Q6_K : Layout<256, 210, 16, 32, 63> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Quad scales = in.quad(192);
+    const Vec d = half(in.word(206) >> 16);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) out.scale(i, d * to_float((field(scales.at[i / 4], i % 4 * 8, 8) ^ 128) - 128));
+    for (int part = 0; part < 4; ++part) {
+      const int side = part / 2, at = part % 2 * 16;
+      const Quad high = in.quad(128 + 32 * side + at);
+      PIM_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const Quad low = in.quad(64 * side + 32 * odd + at);
+        PIM_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const int run = i / 4 * 2 + odd;
+          out.codes(32 * side + 8 * run + at / 4 + i % 4,
+                    of_bytes(low.at[i % 4], i / 4 * 4, 4) | of_bytes(high.at[i % 4], 2 * run, 2) << 4);
+        }
+      }
+    }
+  }
+};
+
+// The bit pairs of Q2_K and Q3_K, which start at `start`. Q3_K has its third bits before them.
+template <bool HasThird, class In, class Out>
+PIM_INLINE void bit_pairs(const In& in, Out& out, int start) {
+  for (int part = 0; part < 4; ++part) {
+    const int side = part / 2, at = part % 2 * 16;
+    const Quad low = in.quad(start + 16 * part), third = HasThird ? in.quad(at) : Quad{};
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i)
+      out.codes(32 * side + i / 4 * 8 + at / 4 + i % 4,
+                of_bytes(low.at[i % 4], i / 4 * 2, 2) | of_bytes(third.at[i % 4], 4 * side + i / 4, 1) << 2);
+  }
+}
+
+struct Q2_K : Layout<256, 84, 16, 0, 3> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Quad factors = in.quad(0);
+    const Bits tail = in.word(80);
+    const Vec d = half(tail), d_min = half(tail >> 16);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i)
+      out.scale(i, d * to_float(field(factors.at[i / 4], i % 4 * 8, 4)),
+                d_min * to_float(field(factors.at[i / 4], i % 4 * 8 + 4, 4)));
+    bit_pairs<false>(in, out, 16);
+  }
+};
+
+struct Q3_K : Layout<256, 110, 16, 4, 7> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Quad tail = in.quad(92);  // the scales are its last three words
+    const Vec d = half(in.word(106) >> 16);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      const Bits four = of_bytes(tail.at[1 + i / 4 % 2], i / 8 * 4, 4) | of_bytes(tail.at[3], i / 4 * 2, 2) << 4;
+      out.scale(i, d * to_float(field(four, i % 4 * 8, 6) - 32));
+    }
+    bit_pairs<true>(in, out, 32);
+  }
+};
+
+struct IQ4_XS : Layout<256, 136, 32, 128, 241> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Quad head = in.quad(0);
+    const Vec d = half(head.at[0]);
+    for (int group = 0; group < 8; ++group) {
+      const Bits six = field(head.at[1], 4 * group, 4) | field(head.at[0], 16 + 2 * group, 2) << 4;
+      out.scale(group, d * to_float(six - 32));
+      nibbles<Uneven>(in.quad(8 + 16 * group), out, 8 * group);
+    }
+  }
+};
+
+// The remaining formats name patterns of 4 or 8 weights. A pattern's word has the number of each weight's size in a
+// nibble: the low ones for the first four. The levels' second half are the sizes' negatives.
+struct Sizes2 {
+  static PIM_INLINE Bits of(Bits nibbles) { return levels(nibbles, 0x00564433, 0, 0x00001223, 0); }
+};
+struct Sizes3 {
+  static PIM_INLINE Bits of(Bits nibbles) { return levels(nibbles, 0x5A524A42, 0x7C726A62, 0x222A323A, 0x000A121A); }
+};
+struct OddSizes {
+  static PIM_INLINE Bits of(Bits nibbles) { return levels(nibbles, 0x16141210, 0x1E1C1A18, 0x080A0C0E, 0x00020406); }
+};
+
+// Bytes of seven signs, each with the eighth that makes their number even.
+PIM_INLINE Bits with_parity(Bits sevens) {
+  Bits parity = sevens ^ sevens >> 4;
+  parity ^= parity >> 2;
+  return sevens | ((parity ^ parity >> 1) & kOnes) << 7;
+}
+
+PIM_INLINE Bits signs_of_group(Bits word) {
+  return with_parity((word & 0x7F) | (word << 1 & 0x7F00) | (word << 2 & 0x7F0000) | (word << 3 & 0x7F000000));
+}
+
+template <class Out>
+PIM_INLINE void eight_signed(Out& out, int first, Bits pattern, Bits signs, int shift) {
+  out.codes(first, Sizes2::of(of_bytes(pattern, 0, 4) | spread(signs, shift, 3)));
+  out.codes(first + 1, Sizes2::of(of_bytes(pattern, 4, 4) | spread(signs, shift + 4, 3)));
+}
+
+PIM_INLINE Vec odd_multiple(Vec unit, Bits count) { return unit * to_float(2 * count + 1); }
+
+struct IQ2_XXS : Layout<256, 66, 32, 43, 86> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Vec unit = half(in.word(0)) * 0.125f;
+    for (int pair = 0; pair < 4; ++pair) {
+      const Quad two = in.quad(2 + 16 * pair);
+      PIM_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const int group = 2 * pair + odd;
+        const Bits rest = two.at[2 * odd + 1], signs = signs_of_group(rest);
+        out.scale(group, odd_multiple(unit, rest >> 28));
+        PIM_UNROLL
+        for (int i = 0; i < 4; ++i)
+          eight_signed(out, 8 * group + 2 * i, look_up(in.grid, field(two.at[2 * odd], 8 * i, 8)), signs, 8 * i);
+      }
+    }
+  }
+};
+
+// The last 8 bytes of IQ2_XS and IQ2_S.
+template <class In, class Out>
+PIM_INLINE void sixteen_scales(const In& in, Out& out, int block_bytes) {
+  const Vec unit = half(in.word(0)) * 0.125f;
+  const Quad tail = in.quad(block_bytes - 16);
+  PIM_UNROLL
+  for (int i = 0; i < 16; ++i) out.scale(i, odd_multiple(unit, field(tail.at[2 + i / 8], i % 8 * 4, 4)));
+}
+
+struct IQ2_XS : Layout<256, 74, 16, 43, 86> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    sixteen_scales(in, out, kBytes);
+    for (int part = 0; part < 4; ++part) {
+      const Quad eight = in.quad(2 + 16 * part);
+      PIM_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const Bits two = eight.at[i / 2], signs = with_parity(two >> 9 & 0x7F007F);
+        eight_signed(out, 16 * part + 2 * i, look_up(in.grid, field(two, i % 2 * 16, 9)), signs, i % 2 * 16);
+      }
+    }
+  }
+};
+
+struct IQ2_S : Layout<256, 82, 16, 43, 86> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    sixteen_scales(in, out, kBytes);
+    for (int side = 0; side < 2; ++side) {
+      const Quad low = in.quad(2 + 16 * side), signs = in.quad(34 + 16 * side);
+      const Bits high = in.word(66 + 4 * side);
+      PIM_UNROLL
+      for (int i = 0; i < 16; ++i) {
+        const Bits index = field(low.at[i / 4], i % 4 * 8, 8) | field(high, 2 * i, 2) << 8;
+        eight_signed(out, 32 * side + 2 * i, look_up(in.grid, index), signs.at[i / 4], i % 4 * 8);
+      }
+    }
+  }
+};
+
+struct IQ3_XXS : Layout<256, 98, 32, 62, 124> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Vec unit = half(in.word(0)) * 0.25f;
+    for (int group = 0; group < 8; ++group) {
+      const Bits rest = in.word(66 + 4 * group), signs = signs_of_group(rest);
+      const Quad indices = in.quad(2 + 8 * group);
+      out.scale(group, odd_multiple(unit, rest >> 28));
+      PIM_UNROLL
+      for (int i = 0; i < 8; ++i)
+        out.codes(8 * group + i,
+                  Sizes3::of(look_up(in.grid, field(indices.at[i / 4], i % 4 * 8, 8)) | spread(signs, 4 * i, 3)));
+    }
+  }
+};
+
+struct IQ3_S : Layout<256, 110, 32, 15, 30> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Vec d = half(in.word(0));
+    const Bits scales = in.word(106);
+    for (int group = 0; group < 8; ++group) {
+      const Bits signs = in.word(74 + 4 * group), high = in.word(66 + group);
+      const Quad low = in.quad(2 + 8 * group);
+      out.scale(group, odd_multiple(d, field(scales, 4 * group, 4)));
+      PIM_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const Bits index = field(low.at[i / 4], i % 4 * 8, 8) | field(high, i, 1) << 8;
+        out.codes(8 * group + i, OddSizes::of(look_up(in.grid, index) | spread(signs, 4 * i, 3)));
+      }
+    }
+  }
+};
+
+// The sizes are -1, 0 and 1, and an eighth is added to all or taken from all. So the codes count eighths.
+template <class Out>
+PIM_INLINE void eight_shifted(Out& out, int first, Bits pattern, Bits lowers) {
+  const Bits shift = (lowers - 1) & kOnes * 2;
+  out.codes(first, of_bytes(pattern, 0, 4) << 3 | shift);
+  out.codes(first + 1, of_bytes(pattern, 4, 4) << 3 | shift);
+}
+
+struct IQ1_S : Layout<256, 50, 32, 9, 18> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    const Vec unit = half(in.word(0)) * 0.125f;
+    for (int pair = 0; pair < 4; ++pair) {
+      const Quad low = in.quad(2 + 8 * pair);
+      const Bits two = in.word(34 + 4 * pair);
+      PIM_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const int group = 2 * pair + odd, at = 16 * odd;
+        out.scale(group, odd_multiple(unit, field(two, at + 12, 3)));
+        PIM_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const Bits index = field(low.at[odd], 8 * i, 8) | field(two, at + 3 * i, 3) << 8;
+          eight_shifted(out, 8 * group + 2 * i, look_up(in.grid, index), field(two, at + 15, 1));
+        }
+      }
+    }
+  }
+};
+
+struct IQ1_M : Layout<256, 56, 16, 9, 18> {
+  template <class In, class Out>
+  static PIM_INLINE void unpack(const In& in, Out& out) {
+    // The last four 16-bit numbers each hold four scales, under a quarter of the fp16.
+    const Quad tail = in.quad(40);
+    const Bits first = tail.at[2], last = tail.at[3];
+    const Vec unit = half(field(first, 12, 4) | first >> 28 << 4 | field(last, 12, 4) << 8 | last >> 28 << 12) * 0.125f;
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i)
+      out.scale(i, odd_multiple(unit, field(tail.at[2 + i / 8], i / 4 % 2 * 16 + i % 4 * 3, 3)));
+    for (int part = 0; part < 4; ++part) {
+      const Quad low = in.quad(8 * part);
+      const Bits high = in.word(32 + 4 * part);
+      PIM_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const Bits index = field(low.at[i / 4], i % 4 * 8, 8) | field(high, 4 * i, 3) << 8;
+        eight_shifted(out, 16 * part + 2 * i, look_up(in.grid, index), field(high, 4 * i + 3, 1));
+      }
+    }
+  }
+};
+
+// By the names that Python gives them.
+namespace formats {
+using int4 = FourBits<Bf16, Plain, 8, 15>;
+using int4_f32 = FourBits<Fp32, Plain, 8, 15>;
+using q4_0 = FourBits<Fp16, Plain, 8, 15>;
+using mxfp4 = FourBits<HalfE8M0, TwiceE2M1, 12, 24>;
+using iq4_nl = FourBits<Fp16, Uneven, 128, 241>;
+using int8 = EightBits<Bf16>;
+using int8_f32 = EightBits<Fp32>;
+using q8_0 = EightBits<Fp16>;
+using q4_1 = Legacy<4, true>;
+using q5_0 = Legacy<5, false>;
+using q5_1 = Legacy<5, true>;
+using q2_k = Q2_K;
+using q3_k = Q3_K;
+using q4_k = WithMins<4>;
+using q5_k = WithMins<5>;
+using q6_k = Q6_K;
+using iq4_xs = IQ4_XS;
+using iq3_s = IQ3_S;
+using iq3_xxs = IQ3_XXS;
+using iq2_s = IQ2_S;
+using iq2_xs = IQ2_XS;
+using iq2_xxs = IQ2_XXS;
+using iq1_m = IQ1_M;
+using iq1_s = IQ1_S;
+}  // namespace formats
