@@ -109,7 +109,7 @@ class GgufTensor:
 
     def blank(self) -> Tensor:
         """The same kind of tensor on the meta device."""
-        return self._made(lambda piece: torch.empty(piece.shape, dtype=piece.dtype, device="meta"))
+        return self._made(StoredTensor.blank)
 
     def __getitem__(self, everything: EllipsisType) -> Tensor:
         return self._made(StoredTensor.read)
