@@ -12,7 +12,10 @@ pytestmark = pytest.mark.quick
 
 # How transformers names the experts' weights, and the flags that give their layout.
 LAYOUT = re.compile(r"(gate_up|up|down)_proj|_scale_inv|is_transposed|is_concatenated|has_bias|post_expert_norm")
-KNOW_THE_LAYOUT = {f"{TOP}._experts._store", f"{TOP}._experts._fp8", f"{TOP}._checkpoints._fp8"}
+KNOW_THE_LAYOUT = {
+    *(f"{TOP}._experts.{name}" for name in ("_store", "_fp8")),
+    *(f"{TOP}._checkpoints.{name}" for name in ("_published", "_layouts", "_gguf._tensors")),
+}
 
 
 def is_private(name):

@@ -7,7 +7,7 @@ import torch
 
 import fluidic_expert_fabric as fef
 from fluidic_expert_fabric import fabric_of
-from fluidic_expert_fabric._experts import split_parameters
+from fluidic_expert_fabric._experts import expanded, split_parameters
 from tiny_models import tiny_model
 
 
@@ -34,7 +34,8 @@ def share_of(model, parameter, whole):
 def assert_holds_its_share(model, whole):
     ours = model.state_dict(keep_vars=True)
     expected = {name: share_of(model, ours[name], tensor) for name, tensor in whole.state_dict().items()}
-    assert_identical(model.state_dict(), expected)
+    # A packed weight counts with the values that it stands for.
+    assert_identical({name: expanded(tensor.detach()) for name, tensor in ours.items()}, expected)
 
 
 def truncate(path, size=-1):

@@ -51,11 +51,11 @@ def random_packed(format, *shape, seed=0):
     return from_codes(integer_format(bits, dtype), codes.to(torch.uint8), scales, inputs), values
 
 
-def assert_expands_exactly(format, device="cpu"):
+def assert_expands_exactly(format):
     for shape in (2, 19, 768), (1, 37, 70):
         packed, values = random_packed(format, *shape)
         for dtype in torch.float32, torch.bfloat16:
-            assert torch.equal(packed.to(device).dequantize(dtype).cpu(), values.to(dtype))
+            assert torch.equal(packed.dequantize(dtype), values.to(dtype))
 
 
 def assert_product_is_exact(format, counts, outputs, inputs, dtype=torch.bfloat16):

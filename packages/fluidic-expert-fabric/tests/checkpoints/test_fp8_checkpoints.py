@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 import fluidic_expert_fabric as fef
 from fp8_files import FILE, publish
 from jobs import on_ranks
+from packed_files import formats_in
 from saved import assert_holds_its_share, assert_identical, edit_json
 from tiny_models import assert_same_model
 
@@ -29,6 +30,11 @@ def load_and_compare(rank, folder, reference):
     )
     assert_holds_its_share(model, whole)
     assert_same_model(model, whole, rank)
+    assert all(name in formats_in(model) for name, _ in model.named_parameters() if "_proj" in name)
+    fef.save_pretrained(model, folder / "again")
+    fef.close(model)
+
+    model = fef.from_pretrained(folder / "fp8", device="cpu", step_timeout=60, dtype=torch.float32, quantize=False)
     fef.save_pretrained(model, folder / "saved")
     fef.close(model)
 
@@ -44,11 +50,13 @@ def load_and_compare(rank, folder, reference):
         (3, (16, 12), "plain", {"family": "mixtral", "stacked": True, "num_local_experts": 2}),
     ],
 )
-def test_fp8_weights_load_as_what_they_stand_for_and_save_plain(ranks, block, reference, options, tmp_path):
+def test_fp8_weights_load_as_what_they_stand_for_and_save_packed_or_plain(ranks, block, reference, options, tmp_path):
     publish(tmp_path, block, **options)
     on_ranks(ranks, load_and_compare, tmp_path, reference)
     assert "quantization_config" not in json.loads((tmp_path / "saved/config.json").read_text())
     assert_identical(load_file(tmp_path / "saved" / FILE), load_file(tmp_path / "plain" / FILE))
+    again, first = (load_file(tmp_path / name / FILE) for name in ("again", "fp8"))
+    assert_identical(*({name: each.float() for name, each in tensors.items()} for tensors in (again, first)))
 
 
 def bytes_read_by_loading(rank, folder):
@@ -80,16 +88,12 @@ def test_config_keywords_and_a_missing_dtype_work_with_fp8(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"quant_method": "mxfp4"}, ValueError, "quantized with mxfp4.*only block-scaled FP8.*Dequantize it"),
-        ({"quant_method": "gptq", "bits": 4}, ValueError, "quantized with gptq"),
-        ({"load_in_4bit": True}, ValueError, "quantized with an unnamed method"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, ValueError, "quantized with fp4 experts"),
-        ({"quant_method": "fp8", "weight_block_size": None}, ValueError, "converts only blocks"),
+        ({"quant_method": "mxfp4"}, fef.CheckpointError, "is FP8, but the config names another"),
         ({"quant_method": "fp8", "weight_block_size": [8, 8]}, fef.CheckpointError, r"in blocks of \[8, 8\] needs"),
         (None, fef.CheckpointError, "is FP8, but the config has no quantization_config"),
     ],
 )
-def test_other_quantizations_raise_and_say_why(settings, error, message, tmp_path):
+def test_a_config_that_does_not_fit_the_weights_raises(settings, error, message, tmp_path):
     publish(tmp_path, (16, 12), "mixtral", num_hidden_layers=1)
     edit_json(tmp_path / "fp8/config.json", quantization_config=settings)
     with pytest.raises(error, match=message):

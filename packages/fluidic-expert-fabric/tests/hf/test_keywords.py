@@ -48,7 +48,7 @@ WORKING = {
 REFUSED = [
     ("device_map", {"model": "cpu", "lm_head": "disk"}), ("device_map", "balanced"), ("device_mesh", object()),
     ("distributed_config", DistributedConfig()), ("dtype", torch.float8_e4m3fn), ("dtype", "bf16"),
-    ("gguf_file", "model.gguf"), ("kernel_config", object()), ("max_memory", {"cpu": "1MB"}),
+    ("kernel_config", object()), ("max_memory", {"cpu": "1MB"}),
     ("num_experts_per_tok", 9), ("hidden_act", "SILU"), ("quantization_config", {}), ("state_dict", {}),
     ("torch_dtype", torch.float64), ("tp_plan", "auto"), ("tp_size", 2), ("use_safetensors", False),
 ]  # fmt: skip
@@ -75,7 +75,7 @@ def test_the_tables_have_every_keyword_that_transformers_takes():
         }
     for kind in PreTrainedModel, AutoModelForCausalLM.__base__:
         found |= set(re.findall(r'kwargs\.pop\(\s*"([a-z]\w+)"', inspect.getsource(kind.from_pretrained)))
-    assert len(found) > 30 and found <= WORKING.keys() | dict(REFUSED).keys()
+    assert len(found) > 30 and found <= {*WORKING, *dict(REFUSED), "gguf_file"}  # which has tests of its own
 
 
 def test_each_keyword_gives_what_it_gives_in_transformers(folder):

@@ -14,6 +14,7 @@ from faults import die, kill_inside_a_layer
 from fng.torch import Exchange, GpuExchange, StaticGpuExchange
 from jobs import FAMILIES, Experts, loss_of, on_ranks, open_fabric, tokens_for
 from one_process import batch_of, gradients_of
+from packed_files import expanded_copy, formats_in, gpt_oss
 from pim_hbm_bypass import Placement
 from pim_moe_core.torch import moe, reference
 from tiny_models import assert_same_model, prompt_of, tiny_model
@@ -47,6 +48,23 @@ def load_and_compare(rank, folder, family, experts, options):
 def test_tokens_and_logits_equal_plain_transformers(family, ranks, experts, options, tmp_path):
     tiny_model(family, **experts).save_pretrained(tmp_path)
     on_ranks(ranks, load_and_compare, tmp_path, family, experts, options)
+
+
+def run_packed(rank, folder):
+    model = load(folder / "packed", quantize_dense="int8")
+    assert all(weight.device.type == torch.device(DEVICE).type for weight in model.parameters())
+    assert set(formats_in(model).values()) == {"mxfp4", "int8"}
+    plain = expanded_copy(fef.unshard(load(folder / "packed", quantize_dense="int8")))
+    assert_same_model(model, plain, rank)
+    if rank == 1:
+        kill_inside_a_layer(model, call=1)
+    prompt = prompt_of(rank).to(DEVICE)
+    assert torch.equal(*(each.generate(prompt, max_new_tokens=4, do_sample=False) for each in (model, plain)))
+
+
+def test_packed_weights_stay_packed_also_in_reserves(tmp_path):
+    gpt_oss(tmp_path)
+    on_ranks(2, run_packed, tmp_path, doomed=[1])
 
 
 def train(rank, options):

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,8 +22,15 @@ from layers import (
     run_backward,
     trainable_layer,
 )
+from packed_layers import (
+    EVERY_FORMAT,
+    EVERY_LOOP,
+    assert_expands_exactly,
+    assert_layer_matches,
+    assert_product_is_exact,
+)
 from pim_moe_core import cpu_paths
-from pim_moe_core.torch import _cpu, moe, reference
+from pim_moe_core.torch import ClampedSwiGLU, _cpu, moe, reference
 
 pytestmark = pytest.mark.skipif("avx2" not in cpu_paths(), reason="the emulation is built on AVX2")
 EMULATED, SOURCE = Path(__file__).with_name("emulated"), Path(__file__).parents[2] / "csrc"
@@ -47,8 +55,8 @@ def flatten(value):
     if isinstance(value, tuple):
         return [integer for item in value for integer in flatten(item)]
     if isinstance(value, str | list):
-        return [len(value), *(value.encode() if isinstance(value, str) else value)]
-    return [value]
+        return [len(value), *flatten(tuple(value.encode() if isinstance(value, str) else value))]
+    return [*struct.unpack("q", struct.pack("d", value))] if isinstance(value, float) else [value]
 
 
 @pytest.fixture(scope="module")
@@ -66,18 +74,18 @@ def libraries(tmp_path_factory):
         EMULATED / "entry.cpp",
         *(each for each in SOURCE.glob("*.cpp") if each.stem not in ("bindings", "paths")),
     ]
-    kernels = [
-        "-O1",
-        "-c",
-        SOURCE / "cpu/kernels.cpp",
-        "-DPIM_PATH=emulated_path",
-        "-include",
-        EMULATED / "instructions.h",
-    ]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(compile_with, [["-c", *common], *([*kernels, *PATHS[name], f"-o{name}.o"] for name in PATHS)]))
+
+    def kernels(source, name, output, flags):
+        emulation = "-include", EMULATED / "instructions.h"
+        return ["-O1", "-c", SOURCE / f"cpu/{source}.cpp", f"-DPIM_PATH={name}", *emulation, *flags, f"-o{output}.o"]
+
+    plain = [kernels("kernels", "emulated_path", name, flags) for name, flags in PATHS.items()]
+    packed = [kernels("packed", "emulated_formats", *each) for each in (("bytes", []), ("vnni", ["-DEMULATE_VNNI"]))]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compile_with, [*packed, ["-c", *common], *plain]))
     for name in PATHS:
-        compile_with(["-shared", f"{name}.o", *(f"{each.stem}.o" for each in common), f"-o{name}.so"])
+        objects = f"{name}.o", "bytes.o" if name == "avx512" else "vnni.o", *(f"{each.stem}.o" for each in common)
+        compile_with(["-shared", *objects, f"-o{name}.so"])
     return {name: Native(folder / f"{name}.so") for name in PATHS}
 
 
@@ -121,3 +129,19 @@ def test_autocast_rounds_float32_weights(path, flip):
     with torch.autocast("cpu"):
         results = run_backward(moe, layer)
     assert_all_match(results, run_backward(reference.moe, exact(layer)), torch.bfloat16)
+
+
+@pytest.mark.parametrize("path", ["avx512", "avx512_bf16"], indirect=True)
+def test_every_packed_format(path):
+    for format in EVERY_FORMAT:
+        assert_expands_exactly(format)
+        assert_product_is_exact(format, [1, 7], 37, 544)
+
+
+@every_path
+def test_packed_blocks_of_every_size_and_their_gradients(path):
+    for format in EVERY_LOOP:
+        assert_product_is_exact(format, [*range(14), 24, 25, 50], 33, 288)
+    assert_layer_matches(("q4_k", "q6_k", "fp8"), (40, 256, 101, 2, 2), torch.bfloat16)
+    gate = ClampedSwiGLU(1.5, 1.702, 1.0, interleaved=True)
+    assert_layer_matches(("mxfp4",) * 3, (5, 64, 101, 2, 2), torch.float32, activation=gate)

@@ -8,12 +8,14 @@ import pytest
 
 import pim_moe_core
 from fng.cuda import compile_source, row_macros
+from pim_moe_core._formats import BLOCKS
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the dependency group cuda-compile"),
     pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"]),
 ]
 ROUTE = Path(pim_moe_core.__file__).with_name("kernels") / "route.cu"
+EXPAND = ROUTE.with_name("expand.cu")
 ATOMIC_ADD = r"(atom|red)\.global\.add\.f32"
 WIDE = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
@@ -41,7 +43,7 @@ def test_routing_votes_counts_and_selects(architecture):
 @pytest.mark.parametrize("aligned", [True, False])
 def test_row_kernels_have_their_atomics_and_wide_accesses(architecture, dtype, aligned):
     kernels = {}
-    for source in set(ROUTE.parent.glob("*.cu")) - {ROUTE}:
+    for source in set(ROUTE.parent.glob("*.cu")) - {ROUTE, EXPAND}:
         kernels |= kernels_of(source, architecture, row_macros(dtype, aligned))
 
     def having(pattern):
@@ -50,3 +52,9 @@ def test_row_kernels_have_their_atomics_and_wide_accesses(architecture, dtype, a
     assert having(ATOMIC_ADD) == {"sum_places_atomic", "sum_places_backward"}
     wide = set(kernels) - {"sum_places_atomic"} if aligned else set()
     assert having(f"ld{WIDE}") == having(f"st{WIDE}") == wide
+
+
+def test_every_integer_format_has_a_kernel_that_expands_it(architecture):
+    for name in (name for name, (weights, _) in BLOCKS.items() if weights > 1):
+        compiled = compile_source(EXPAND, architecture, [*row_macros("bfloat16", False), f"-DPIM_FORMAT={name}"])
+        assert ".entry expand" in compiled.ptx and "warning" not in compiled.log, name

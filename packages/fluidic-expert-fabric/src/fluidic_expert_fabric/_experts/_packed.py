@@ -124,7 +124,7 @@ class PackedWeight(_ReadOnly):
         vars(torch._C.TensorBase)["data"].__set__(self, other)
         self.packed = other.packed
 
-    def _like(self, packed: Packed, dtype: torch.dtype | None = None) -> "PackedWeight":
+    def _holding(self, packed: Packed, dtype: torch.dtype | None = None) -> "PackedWeight":
         twin = PackedWeight(packed, dtype or self.dtype)
         twin.experts = self.experts
         return twin
@@ -229,11 +229,11 @@ def _still_packed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     first, packed = given[0], given[0].packed
     if func in _SAME:
-        return first._like(packed)
+        return first._holding(packed)
     if func is aten.clone.default:
-        return first._like(packed.with_data(packed.data.clone()))
+        return first._holding(packed.with_data(packed.data.clone()))
     if func is aten._to_copy.default and kwargs.get("dtype") in (None, *_DTYPES):
-        return first._like(packed.to(kwargs.get("device") or packed.device), kwargs.get("dtype"))
+        return first._holding(packed.to(kwargs.get("device") or packed.device), kwargs.get("dtype"))
     if func is aten.equal.default and torch.equal(packed.data, args[1].packed.data):
         return True
     if func is aten.copy_.default and first.shape == args[1].shape and args[1].experts in (None, first.experts):
@@ -241,7 +241,7 @@ def _still_packed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return first
     last_two = {first.ndim - 2, first.ndim - 1}
     if func is aten.t.default or (func is aten.transpose.int and {dim % first.ndim for dim in args[1:]} == last_two):
-        return first._like(packed.mT)
+        return first._holding(packed.mT)
     if position := _ON_ROWS.get(func) or _ON_MATRICES.get(func) or _ADDING.get(func):
         return _along(func, given, list(args), position) if len({each.experts for each in given}) == 1 else None
     return None
@@ -260,4 +260,4 @@ def _along(func: Any, given: Sequence[PackedWeight], args: list[Any], position: 
     results = func(*args)
     if not all(each.shape[-2] for each in tree_leaves(results)):
         return None
-    return tree_map_only(Tensor, lambda data: first._like(packed.with_data(data.contiguous())), results)
+    return tree_map_only(Tensor, lambda data: first._holding(packed.with_data(data.contiguous())), results)

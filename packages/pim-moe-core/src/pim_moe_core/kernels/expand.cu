@@ -3,8 +3,6 @@
 
 using namespace fng;
 
-namespace {
-
 #define PIM_INLINE __device__ inline
 #define PIM_UNROLL _Pragma("unroll")
 
@@ -28,8 +26,6 @@ PIM_INLINE Bits levels(Bits nibbles, Bits a, Bits b, Bits c, Bits d) {
   }
   return found;
 }
-
-}  // namespace
 
 #include "blocks.cuh"
 

@@ -71,9 +71,7 @@ class Packed:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that it stands for. They are worked out in float32, and then rounded to `dtype`."""
-        from pim_moe_core.torch._ops import expand
-
-        values: Tensor = expand(self.data, self.format, self.depth, dtype)
+        values: Tensor = torch.ops.pim_moe.expand(self.data, self.format, self.depth, dtype)
         return values.mT if self.transposed else values
 
     def __len__(self) -> int:

@@ -34,6 +34,29 @@ inline __m256i to_fp16(__m512 values) {
   return (__m256i)halves;
 }
 
+// Byte and 16-bit operations stay within 128 bits, so two of AVX2's make one of AVX-512's.
+template <class Function, class... Vectors>
+inline __m512i in_halves(Function function, Vectors... vectors) {
+  __m256i halves[2];
+  for (int i = 0; i < 2; ++i) halves[i] = function(reinterpret_cast<const __m256i*>(&vectors)[i]...);
+  __m512i whole;
+  std::memcpy(&whole, halves, sizeof whole);
+  return whole;
+}
+
+inline __m512i dpbusd(__m512i sums, __m512i sizes, __m512i inputs) {
+  __v16si result = (__v16si)sums;
+  for (int i = 0; i < 64; ++i) result[i / 4] += ((__v64qu)sizes)[i] * int8_t(((__v64qu)inputs)[i]);
+  return (__m512i)result;
+}
+
+inline __m512i broadcast_four(__m512i others, int mask, __m128i four) {
+  __v16si result = (__v16si)others;
+  for (int i = 0; i < 16; ++i)
+    if (mask >> i & 1) result[i] = ((__v4si)four)[i % 4];
+  return (__m512i)result;
+}
+
 struct Tiles {
   bool configured = false;
   uint32_t words[8][16][16];
@@ -98,6 +121,21 @@ inline __m256i to_bf16(__m512 values) {
 #if defined(EMULATE_AMX)
 #define __AMX_BF16__ 1
 #endif
+#if defined(EMULATE_VNNI)
+#define __AVX512VNNI__ 1
+#endif
+#define PIM_EMULATED
+#define IN_HALVES(name, ...) emulated::in_halves([](auto... halves) { return _mm256_##name(halves...); }, __VA_ARGS__)
+#define _mm512_abs_epi8(...) IN_HALVES(abs_epi8, __VA_ARGS__)
+#define _mm512_add_epi16(...) IN_HALVES(add_epi16, __VA_ARGS__)
+#define _mm512_madd_epi16(...) IN_HALVES(madd_epi16, __VA_ARGS__)
+#define _mm512_maddubs_epi16(...) IN_HALVES(maddubs_epi16, __VA_ARGS__)
+#define _mm512_shuffle_epi8(...) IN_HALVES(shuffle_epi8, __VA_ARGS__)
+#define _mm512_dpbusd_epi32 emulated::dpbusd
+#define _mm512_mask_broadcast_i32x4 emulated::broadcast_four
+#define _mm512_maskz_broadcast_i32x4(mask, four) emulated::broadcast_four(__m512i{}, mask, four)
+#define _mm512_maskz_cvtepu8_epi32(mask, bytes) __builtin_convertvector((__v16qu)(bytes), __v16si)
+#define _mm512_maskz_cvtepi8_epi16(mask, bytes) __builtin_convertvector((__v32qs)(bytes), __v32hi)
 #define _mm512_maskz_cvtepu16_epi32(mask, halves) __builtin_convertvector((emulated::Shorts)(halves), __v16su)
 #define _mm512_maskz_cvtph_ps(mask, halves) emulated::from_fp16(halves)
 #define _mm512_maskz_cvtps_ph(mask, values, rounding) emulated::to_fp16(values)

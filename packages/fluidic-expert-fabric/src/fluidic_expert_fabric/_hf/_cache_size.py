@@ -1,0 +1,50 @@
+"""The size of the cache that transformers fills. A pass on the meta device shows it, whatever the family keeps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
+
+from fluidic_expert_fabric._experts import ExpertStore
+
+# Two lengths that are whole chunks for linear attention, and whole groups for a compressor.
+_SHORT, _LONGER = 128, 256
+
+
+def cache_bytes(model: Any, stores: list[ExpertStore], tokens: int) -> int:
+    """For one sequence. It changes `model`, which must be on the meta device."""
+    # Their routing depends on values, and they add nothing to the cache.
+    for store in stores:
+        store.module.forward = lambda rows, *routing, **more: rows
+    try:
+        layers = DynamicCache(config=model.config).layers
+        if tokens <= _LONGER or not any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+            return sum(_by_layer(model, tokens))
+        # Linear attention loops over the tokens in Python, which would take minutes for a long context.
+        total = 0
+        for layer, short, longer in zip(layers, _by_layer(model, _SHORT), _by_layer(model, _LONGER), strict=True):
+            kept = min(tokens, getattr(layer, "sliding_window", None) or tokens)
+            total += longer + (longer - short) * max(0, kept - _LONGER) // (_LONGER - _SHORT)
+        return total
+    except Exception as error:
+        raise ValueError(
+            f"Cannot work out the KV cache of a {model.config.model_type} model without its weights "
+            f"({str(error).partition(chr(10))[0]}). Leave out --context, and leave room for the cache."
+        ) from error
+
+
+@torch.no_grad()
+def _by_layer(model: Any, tokens: int) -> list[int]:
+    output = model.eval()(torch.zeros(1, tokens, dtype=torch.int64, device="meta"), use_cache=True)
+    return [sum(each.nbytes for each in _tensors_in(vars(layer))) for layer in output.cache.layers]
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor) and value.ndim:
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(each)
