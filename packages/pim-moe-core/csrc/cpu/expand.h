@@ -44,7 +44,8 @@ void expand_integers(const Unpacker& format, Target target, Weights weights, int
   for (int row = 0; row < weights.columns; row += kLanes)
     for (int64_t k = first / Slab::kDepth * Slab::kDepth; k < first + count; k += Slab::kDepth) {
       const int from = first > k ? first - k : 0, to = smaller(Slab::kDepth, first + count - k);
-      format.fill(slab, weights, row, k, smaller(Slab::kDepth, depth - k));
+      Lookahead idle{reinterpret_cast<const char*>(&slab), 0};  // a range of columns is fetched row by row, below
+      format.fill(slab, weights, row, k, smaller(Slab::kDepth, depth - k), idle);
       for (int word = from / 4 / kLanes * kLanes; word * 4 < to; word += kLanes) {
         Vec square[kLanes];
         PIM_UNROLL

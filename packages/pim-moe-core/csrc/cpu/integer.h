@@ -2,6 +2,7 @@
 // L1, and one loop multiplies for all formats. Scales and sums have 32 bits, so that no outlier overflows them.
 #pragma once
 
+#include "integer_ops.h"
 #include "unpack.h"
 
 namespace pim {
@@ -46,14 +47,7 @@ struct Rounded {
   }
 
   static PIM_INLINE void round(Group& group, const float* values) {
-    // Sizes are compared as integers, among which NaN is the largest. It then spoils the scale, as it must.
-    __m256i top = _mm256_setzero_si256();
-    PIM_UNROLL
-    for (int i = 0; i < 32; i += 8)
-      top = _mm256_max_epi32(top, load<__m256i>(values + i) & _mm256_set1_epi32(INT32_MAX));
-    top = _mm256_max_epi32(top, _mm256_permute2x128_si256(top, top, 1));
-    top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0x4E));
-    const __m256 largest = (__m256)_mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0xB1));
+    const __m256 largest = largest_size<32>(values);
     const __m256 inverse = 127.f / _mm256_max_ps(largest, _mm256_set1_ps(0x1p-120f));
     __m256i codes[4];
     PIM_UNROLL
@@ -65,44 +59,6 @@ struct Rounded {
     const __m256i eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
     const int low = eights[0] + eights[1] - 16 * 128, high = eights[2] + eights[3] - 16 * 128;
     store(&group.scale, _mm_cvtepi32_ps(_mm_setr_epi32(1, low + high, low, high)) * (largest[0] * (1.f / 127)));
-  }
-};
-
-#if defined(__AVX512F__)
-#define PIM_X86(name, ...) (Ints) _mm512_##name(__VA_ARGS__)
-using Native = __m512i;
-#else
-#define PIM_X86(name, ...) (Ints) _mm256_##name(__VA_ARGS__)
-using Native = __m256i;
-#endif
-
-PIM_INLINE Ints add_pairs(Ints shorts) { return PIM_X86(madd_epi16, (Native)shorts, (Native)(Ints{} + 0x10001)); }
-PIM_INLINE Ints multiply_bytes(Ints sizes, Ints inputs) {
-  return PIM_X86(maddubs_epi16, (Native)sizes, (Native)inputs);
-}
-
-// The inputs, negated where the codes are negative. No input is -128.
-PIM_INLINE Ints with_signs(Ints inputs, Ints codes) {
-#if defined(__AVX512F__)
-  using Signed = int8_t __attribute__((vector_size(64)));
-  return (Ints)((Signed)codes < 0 ? -(Signed)inputs : (Signed)inputs);
-#else
-  return PIM_X86(sign_epi8, (Native)inputs, (Native)codes);
-#endif
-}
-
-// Walks over the rows that come next, while these are multiplied.
-struct Lookahead {
-  const char* at;
-  int64_t apart;
-  int pace;
-
-  static constexpr int kRuns = 4;
-
-  PIM_INLINE void step() {
-    PIM_UNROLL
-    for (int run = 0; run < kRuns; ++run) __builtin_prefetch(at + run * apart, 0, 2);
-    at += pace;
   }
 };
 
@@ -148,19 +104,12 @@ struct Integers {
     }
   }
 
-  // Or GCC would take all products first and add them later, with too few registers for that.
-  static PIM_INLINE void keep_in_register([[maybe_unused]] Ints& value) {
-#if !defined(PIM_EMULATED)
-    asm volatile("" : "+v"(value));
-#endif
-  }
-
   // Adds to out [rows, kTileColumns], or on the `first` slab sets it.
   template <int Rows = kRows>
   static __attribute__((noinline)) void add(int rows, float* out, const Slab* slabs, const Group* x, int64_t stride,
-                                            int groups, bool first, Lookahead& lookahead) {
+                                            int groups, bool first, Lookahead& lookahead, int pace) {
     if constexpr (Rows > 1)
-      if (rows < Rows) return add<Rows - 1>(rows, out, slabs, x, stride, groups, first, lookahead);
+      if (rows < Rows) return add<Rows - 1>(rows, out, slabs, x, stride, groups, first, lookahead, pace);
     Vec totals[Rows][kVectors];
     PIM_UNROLL
     for (int i = 0; i < Rows * kVectors; ++i)
@@ -168,11 +117,10 @@ struct Integers {
           first ? Vec{} : load(out + i / kVectors * kTileColumns + i % kVectors * kLanes);
     Lookahead ahead = lookahead;
     for (int whole = 0; whole < groups; ++whole, ++x) {
+      ahead.step(pace);
       PIM_UNROLL
       for (int part = 0; part < 32 / GroupSize; ++part) {
         const int group = whole * (32 / GroupSize) + part;
-        if (part == 0) ahead.step();
-        if (Run == 0 || kHasVnni) ahead.step();
         Ints sums[Rows][kVectors];
         dots(sums, slabs, group * kWords, x->codes + part * GroupSize, stride * sizeof(Group));
         PIM_UNROLL
@@ -192,24 +140,25 @@ struct Integers {
   }
 
   static void multiply(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
-    constexpr int kSteps = 1 + (Run == 0 || kHasVnni) * (32 / GroupSize);
     Slab slabs[kVectors];
     const int64_t stride = Rounded::groups(block.depth), apart = kWidth / Lookahead::kRuns * weights.stride;
-    const int passes = (block.rows + kRows - 1) / kRows, steps = kSteps * passes * stride;
+    const int passes = (block.rows + kRows - 1) / kRows, steps = passes * stride;
+    const int64_t blocks = (block.depth + format.weights - 1) / format.weights;
+    const int pace = (apart - kVectors * blocks * Lookahead::share_of(format.bytes) + steps - 1) / steps;
     const auto* x = reinterpret_cast<const Group*>(block.words);
     for (int column = 0; column < weights.columns; column += kWidth) {
       const int left = weights.columns - column;
       const void* next =
           left > kWidth ? static_cast<const char*>(weights.at) + (column + kWidth) * weights.stride : weights.next;
-      Lookahead ahead{static_cast<const char*>(next), apart, int((apart + steps - 1) / steps)};
+      Lookahead ahead{static_cast<const char*>(next), apart};
       float* out = left < kWidth ? work : tile + column;
       for (int64_t k = 0; k < block.depth; k += Slab::kDepth) {
         const int count = smaller(Slab::kDepth, block.depth - k);
-        for (int v = 0; v < kVectors; ++v) format.fill(slabs[v], weights, column + v * kLanes, k, count);
+        for (int v = 0; v < kVectors; ++v) format.fill(slabs[v], weights, column + v * kLanes, k, count, ahead);
         for (int pass = 0, row = 0; pass < passes; ++pass) {
           const int rows = smaller(kRows, block.rows - row);
           add(rows, out + row * kTileColumns, slabs, x + row * stride + k / 32, stride, Rounded::groups(count), k == 0,
-              ahead);
+              ahead, pace);
           row += rows;
         }
       }

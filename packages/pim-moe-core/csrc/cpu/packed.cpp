@@ -3,11 +3,12 @@
 #include "expand.h"
 #include "fp8.h"
 #include "integer.h"
+#include "stream.h"
 
 namespace pim {
 namespace {
 
-int tile_stride(int) { return kTileColumns; }
+[[maybe_unused]] int tile_stride(int) { return kTileColumns; }
 
 template <class F>
 Format integers([[maybe_unused]] DType dtype) {
@@ -27,12 +28,14 @@ Format integers([[maybe_unused]] DType dtype) {
   return format;
 }
 
-Format fp8(DType dtype, int64_t depth, int64_t width) {
-  if (depth % Fp8::kStep || width % Fp8::kStep) return {Fp8::expand};
-  const auto pack = dtype == DType::kFloat32   ? Stream<Float32>::pack
-                    : dtype == DType::kFloat16 ? Stream<Float16>::pack
-                                               : Stream<BFloat16>::pack;
-  return {Fp8::expand, Fp8::kMostRows, {1, tile_stride, Stream<Float32>::packed_words, pack, Fp8::multiply}};
+Format fp8([[maybe_unused]] DType dtype, [[maybe_unused]] int64_t depth, [[maybe_unused]] int64_t width) {
+#if defined(__AVX2__)
+  if (dtype != DType::kFloat32 && width == Fp8Dots::kGroup && depth % width == 0) {
+    const auto pack = dtype == DType::kFloat16 ? Stream<Float16>::pack : Stream<BFloat16>::pack;
+    return {Fp8::expand, kBlockRows, {1, tile_stride, Stream<Float32>::packed_words, pack, Fp8Dots::multiply}};
+  }
+#endif
+  return {Fp8::expand};
 }
 
 }  // namespace

@@ -22,24 +22,33 @@ PIM_INLINE Vec half(Bits bits) {
   return Float16::words(reinterpret_cast<const uint16_t*>(&halves));
 }
 
-// Not by the CPU's own gather, which is slower on AMD, and on Intel since the fix for Downfall.
-template <int... Lane>
-PIM_INLINE Bits look_up(const uint32_t* table, Bits index, std::integer_sequence<int, Lane...>) {
-  uint32_t indices[kLanes];
-  store(indices, index);
-  asm("" : "+m"(indices));
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  __m256 words{};
-  ((words =
-        _mm256_blend_ps(words, _mm256_broadcast_ss(reinterpret_cast<const float*>(table + indices[Lane])), 1 << Lane)),
-   ...);
-  return (Bits)words;
-#else
-  return Bits{table[indices[Lane]]...};
-#endif
+// GCC would turn the product into five shifts and sums.
+PIM_INLINE Bits times(Bits bits, uint32_t factor) {
+  asm("" : "+r"(factor));
+  return bits * factor;
 }
+
+// Not by the CPU's own gather, which is slower on AMD, and on Intel since the fix for Downfall.
 PIM_INLINE Bits look_up(const uint32_t* table, Bits index) {
-  return look_up(table, index, std::make_integer_sequence<int, kLanes>());
+#if defined(__AVX2__)
+  const auto one = [&](uint32_t at) { return _mm256_broadcast_ss(reinterpret_cast<const float*>(table + at)); };
+  const auto two = [&](uint32_t both) { return _mm256_blend_ps(one(both & 0xFFFF), one(both >> 16), 0xAA); };
+  const auto four = [&](uint64_t all) { return _mm256_blend_ps(two(all), two(all >> 32), 0xCC); };
+  __m256 eights[kLanes / 8];
+  PIM_UNROLL
+  for (int i = 0; i < kLanes / 8; ++i) {
+    const auto wide = load<__m256i>(reinterpret_cast<const char*>(&index) + 32 * i);
+    const __m256i narrow = _mm256_packus_epi32(wide, wide);
+    eights[i] = _mm256_blend_ps(four(narrow[0]), four(narrow[2]), 0xF0);
+  }
+#if defined(__AVX512F__)
+  return (Bits)_mm512_insertf32x8(_mm512_castps256_ps512(eights[0]), eights[1], 1);
+#else
+  return (Bits)eights[0];
+#endif
+#else
+  return Bits{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
 }
 
 // 16 bytes from each of the addresses that lie `stride` apart.
@@ -123,34 +132,56 @@ struct IntoSlab {
   }
 };
 
+// Walks over the rows that come later. It must go on both while a slab is unpacked and while it is used, since a
+// burst of requests would fill the queue and then leave the memory idle.
+struct Lookahead {
+  static constexpr int kRuns = 4;  // side by side, since one run alone is slower
+  const char* at;
+  int64_t apart;
+
+  PIM_INLINE void step(int bytes) {
+    for (int line = 0; line < bytes; line += 64) {
+      PIM_UNROLL
+      for (int run = 0; run < kRuns; ++run) __builtin_prefetch(at + line + run * apart, 0, 2);
+    }
+    at += bytes;
+  }
+
+  // For each block of kLanes rows, unpacking fetches half as many bytes.
+  static constexpr int share_of(int block_bytes) { return block_bytes * kLanes / 2 / kRuns; }
+};
+
 template <class F, bool Flip>
-void unpack(Slab& slab, const uint8_t* at, int64_t stride, int blocks, int64_t grid) {
+void unpack(Slab& slab, const uint8_t* at, int64_t stride, int blocks, int64_t grid, Lookahead& lookahead) {
+  Lookahead ahead = lookahead;
   constexpr int kGroups = F::kWeights / F::kGroup;
   for (int i = 0; i < (F::kWeights == Slab::kDepth ? 1 : blocks); ++i) {
+    ahead.step(Lookahead::share_of(F::kBytes));
     IntoSlab<F, Flip> out{slab.codes + i * F::kWeights / 4, slab.scales + i * kGroups, slab.offsets + i * kGroups};
     F::unpack(Blocks<F>{at + i * F::kBytes, stride, reinterpret_cast<const uint32_t*>(grid)}, out);
   }
+  lookahead = ahead;
 }
 
 // What the shared loops know of a format.
 struct Unpacker {
-  void (*unpack)(Slab&, const uint8_t* at, int64_t stride, int blocks, int64_t grid);
+  void (*unpack)(Slab&, const uint8_t* at, int64_t stride, int blocks, int64_t grid, Lookahead&);
   int weights, bytes, group, zero;
   bool flips;
 
   int slab_bytes() const { return Slab::kDepth / weights * bytes; }
 
   // The rows from `row` on, and `count` of their weights from `first` on, which is a multiple of Slab::kDepth.
-  PIM_INLINE void fill(Slab& slab, const Weights& matrix, int row, int64_t first, int count) const {
+  PIM_INLINE void fill(Slab& slab, const Weights& matrix, int row, int64_t first, int count, Lookahead& ahead) const {
     const int blocks = (count + weights - 1) / weights;
     const auto* at = static_cast<const uint8_t*>(matrix.at) + first / weights * bytes;
     if (row + kLanes <= matrix.columns)
-      return unpack(slab, at + row * matrix.stride, matrix.stride, blocks, matrix.detail);
+      return unpack(slab, at + row * matrix.stride, matrix.stride, blocks, matrix.detail, ahead);
     // Spare lanes repeat the last row. Their results are never read.
     uint8_t copy[kLanes][kMostSlabBytes];
     for (int i = 0; i < kLanes; ++i)
       std::memcpy(copy[i], at + smaller(row + i, matrix.columns - 1) * matrix.stride, blocks * bytes);
-    unpack(slab, copy[0], kMostSlabBytes, blocks, matrix.detail);
+    unpack(slab, copy[0], kMostSlabBytes, blocks, matrix.detail, ahead);
   }
 
   static constexpr int kMostSlabBytes = 288;

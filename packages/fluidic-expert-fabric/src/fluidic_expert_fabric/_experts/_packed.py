@@ -214,8 +214,12 @@ def _linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tens
 
 @torch.compiler.disable
 def _embedding(ids: Tensor, weight: PackedWeight) -> Tensor:
-    rows = weight.detach().index_select(0, ids.flatten())
-    return refusing_gradients(expanded(rows).view(*ids.shape, weight.shape[1]), [weight])
+    packed = weight.packed
+    if packed.transposed or len(packed.parts) > 1 or not ids.numel():
+        rows = weight.dequantize().index_select(0, ids.flatten())
+    else:
+        rows = packed.with_data(packed.data.index_select(0, ids.flatten())).dequantize(weight.dtype)
+    return refusing_gradients(rows.view(*ids.shape, packed.shape[1]), [weight])
 
 
 def _still_packed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

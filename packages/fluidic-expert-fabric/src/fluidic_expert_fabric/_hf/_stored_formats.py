@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from gguf import GGML_QUANT_SIZES
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from fluidic_expert_fabric._checkpoints import (
     CheckpointFiles,
@@ -18,16 +19,15 @@ from fluidic_expert_fabric._checkpoints import (
     files_in_index,
     read_json,
 )
-from fluidic_expert_fabric._checkpoints._conversion import Conversion, shape_only
-from fluidic_expert_fabric._checkpoints._hub_names import StandIn
 from fluidic_expert_fabric._core import CheckpointError
 from fluidic_expert_fabric._experts import ExpertStore, PackedWeight, layout_of, stack_names
 from fluidic_expert_fabric._hf._config import Outline, find_file
-from pim_moe_core._formats import line_bytes
 from pim_moe_core.torch import Packed, fp8_format, integer_format
 
 # From the names of a matrix's module, in the model and in the files, and from its kind, to its format if it has one.
 _Rule = Callable[[set[str], str], str | None]
+_BLOCKS = {kind.name.lower(): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+_BLOCKS |= {"int4": (32, 18), "int4_f32": (32, 20), "int8": (32, 34), "int8_f32": (32, 36)}
 
 
 def packed_blanks(name: str, outline: Outline, stores: list[ExpertStore]) -> dict[str, Tensor]:
@@ -54,9 +54,8 @@ def _safetensors_in(folder: str) -> list[str]:
 def _by_headers(files: CheckpointFiles, model: Any, stores: list[ExpertStore]) -> dict[str, Tensor]:
     transforms, stacks = get_model_conversion_mapping(model), stack_names(stores)
     source = CheckpointSource(files, model, model.state_dict(), transforms, stacks, stores[0].banks)
-    found = dict(
-        source.conversion.convert((each for each in source.dense if each.key not in source.unused), shape_only)
-    )
+    used = (each for each in source.dense if each.key not in source.unused)
+    found = dict(source.conversion.convert(used, lambda stored: stored.blank().float()))
     found |= {store.full_names[index]: source.blank(store, index) for store in stores for index in (0, 1)}
     return {name: blank for name, blank in found.items() if layout_of(blank)}
 
@@ -78,17 +77,24 @@ def _by_config(stored: dict[str, Any], scheme: Scheme, model: Any, stores: list[
         if format := rule({each.removesuffix(".weight") for each in (name, *aliases[name])}, kind):
             outputs, inputs = reversed(shape) if transposed else shape
             # A line of two joined formats has a row of each.
-            lines = outputs // len(re.split("[+/]", format))
-            data = torch.empty(lines, line_bytes(format, inputs), dtype=torch.uint8, device="meta")
+            sizes = [_row_bytes(part, inputs) for part in re.split("[+/]", format)]
+            data = torch.empty(outputs // len(sizes), sum(sizes), dtype=torch.uint8, device="meta")
             blanks[name] = PackedWeight(Packed(data, format, inputs, transposed), torch.float32)
     return blanks
+
+
+def _row_bytes(format: str, inputs: int) -> int:
+    """Packed checks the result, and refuses a format that is unknown here."""
+    if fp8 := re.fullmatch(r"fp8(?:_\d+x([1-9]\d*))?", format):
+        return inputs + 4 * -(-inputs // int(fp8[1] or 128))
+    weights, size = _BLOCKS.get(format, (1, 1))
+    return -(-inputs // weights) * size
 
 
 def _matrices(model: Any, stores: list[ExpertStore]) -> Iterable[tuple[str, str, torch.Size, bool]]:
     """Each one's name, kind and shape, and whether its inputs come first."""
     for store in stores:
-        # Not by the shape, which says nothing where the two widths are equal.
-        transposed = bool(vars(store.module).get("is_transposed", store.is_llama4))
+        transposed = layout_of(store.repacked(0, store.stacks[0].detach()[0], "int8"))[2]
         for name, stack in zip(store.full_names[:2], store.stacks, strict=False):
             yield name, "Experts", stack.shape[1:], transposed
     head = model.get_output_embeddings()
@@ -103,11 +109,11 @@ def _stored_names(model: Any, stacks: set[str]) -> Mapping[str, list[str]]:
     """For each parameter, its tensors in the family's published files. The first expert stands for all."""
     blanks = {name: each[:1] if name in stacks else each for name, each in model.state_dict().items()}
     transforms, names = get_model_conversion_mapping(model, add_legacy=False), defaultdict(list)
-    stand_in: Any = StandIn(model, transforms, blanks)
-    conversion = Conversion(model, blanks, transforms)
-    for key, tensor in revert_weight_conversion(stand_in, dict(blanks)).items():
-        for target in conversion.entry(key, tensor).targets:
-            names[target].append(key)
+    renamings, converters = (
+        [each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    for key in revert_weight_conversion(model, dict(blanks)):
+        names[rename_source_key(key, renamings, converters, model.base_model_prefix, blanks)[0]].append(key)
     return names
 
 

@@ -6,6 +6,7 @@
 // The code here works on 32-bit words of a block. On a CPU each word is a vector, with one row of the matrix in each
 // lane. The includer defines PIM_INLINE, PIM_UNROLL, the word `Bits`, its float `Vec`, a `Quad` of four words, and:
 //   half(bits), as_float(bits), to_float(bits)   from a low fp16, from the very bits, and from a signed integer
+//   times(bits, factor)                          the product
 //   look_up(table, index)                        a word of a table in memory
 //   levels(nibbles, a, b, c, d)                  each byte replaced by that byte of four words
 // `in.quad(offset)` and `in.word(offset)` read at a byte offset, and `in.grid` is the format's table of patterns.
@@ -19,7 +20,9 @@ PIM_INLINE Bits of_bytes(Bits word, int shift, int count) { return word >> shift
 PIM_INLINE Bits field(Bits word, int shift, int count) { return word >> shift & ((1u << count) - 1); }
 
 // The four bits from `shift` on, one to each byte, where they become the bit `to`.
-PIM_INLINE Bits spread(Bits word, int shift, int to) { return field(word, shift, 4) * (0x204081u << to) & kOnes << to; }
+PIM_INLINE Bits spread(Bits word, int shift, int to) {
+  return times(field(word, shift, 4), 0x204081u << to) & kOnes << to;
+}
 
 template <int Weights, int Bytes, int Group, int Zero, int Most>
 struct Layout {

@@ -16,6 +16,7 @@ struct Quad {
 PIM_INLINE Vec half(Bits bits) { return half_to_float(bits & 0xFFFF); }
 PIM_INLINE Vec as_float(Bits bits) { return __uint_as_float(bits); }
 PIM_INLINE Vec to_float(Bits bits) { return int(bits); }
+PIM_INLINE Bits times(Bits bits, Bits factor) { return bits * factor; }
 PIM_INLINE Bits look_up(const Bits* table, Bits index) { return table[index]; }
 
 PIM_INLINE Bits levels(Bits nibbles, Bits a, Bits b, Bits c, Bits d) {

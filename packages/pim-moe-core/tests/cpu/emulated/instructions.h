@@ -57,6 +57,12 @@ inline __m512i broadcast_four(__m512i others, int mask, __m128i four) {
   return (__m512i)result;
 }
 
+inline __m512 joined(__m256 low, __m256 high) {
+  __m512 whole;
+  for (int i = 0; i < 8; ++i) whole[i] = low[i], whole[8 + i] = high[i];
+  return whole;
+}
+
 struct Tiles {
   bool configured = false;
   uint32_t words[8][16][16];
@@ -108,6 +114,7 @@ inline __m256i to_bf16(__m512 values) {
 }  // namespace emulated
 
 #undef _mm512_maskz_cvtps_ph
+#undef _mm512_insertf32x8
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stream_loadd
@@ -131,6 +138,12 @@ inline __m256i to_bf16(__m512 values) {
 #define _mm512_madd_epi16(...) IN_HALVES(madd_epi16, __VA_ARGS__)
 #define _mm512_maddubs_epi16(...) IN_HALVES(maddubs_epi16, __VA_ARGS__)
 #define _mm512_shuffle_epi8(...) IN_HALVES(shuffle_epi8, __VA_ARGS__)
+#define _mm512_mulhrs_epi16(...) IN_HALVES(mulhrs_epi16, __VA_ARGS__)
+#define _mm512_unpacklo_epi8(...) IN_HALVES(unpacklo_epi8, __VA_ARGS__)
+#define _mm512_unpackhi_epi8(...) IN_HALVES(unpackhi_epi8, __VA_ARGS__)
+#define _mm512_dpwssd_epi32(sums, a, b) ((__v16si)(sums) + (__v16si)_mm512_madd_epi16(a, b))
+#define _mm512_castps256_ps512(low) (low)
+#define _mm512_insertf32x8(low, high, position) emulated::joined(low, high)
 #define _mm512_dpbusd_epi32 emulated::dpbusd
 #define _mm512_mask_broadcast_i32x4 emulated::broadcast_four
 #define _mm512_maskz_broadcast_i32x4(mask, four) emulated::broadcast_four(__m512i{}, mask, four)
