@@ -66,6 +66,11 @@ def test_published_layouts_stay_packed_match_transformers_and_are_saved_as_they_
         assert_holds_its_share(load(tmp_path / name), load_plain(published / name / "plain"))
     for name in "gpt-oss", "Kimi", "fp16 scales", "a layer ignored":
         assert_identical(load_file(tmp_path / name / FILE), load_file(published / name / "packed" / FILE))
+    with torch.no_grad():
+        theirs, plain = (
+            load_plain(folder)(prompt_of(0)).logits for folder in (tmp_path / "V4", published / "V4/plain")
+        )
+    assert_near(theirs, plain)
     assert load_file(tmp_path / "V4" / FILE).keys() == load_file(published / "V4/packed" / FILE).keys()
 
 
@@ -147,6 +152,9 @@ def test_a_saved_packed_model_loads_bit_for_bit_on_other_ranks_and_in_transforme
 
 def test_a_published_layout_gives_way_to_ours_when_asked_for_the_names_in_memory(published, tmp_path):
     model = load(published / "Kimi/packed")
+    with pytest.raises(fef.FabricError, match=r"Call fef\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
     fef.save_pretrained(model, tmp_path, save_original_format=False)
     assert settings_of(tmp_path)["quant_method"] == "fluidic"
     assert_holds_its_share(load(tmp_path), expanded_copy(fef.unshard(model)))

@@ -131,7 +131,7 @@ def published_layout(model: Any, packed: list[Packed]) -> Layout:
     blocks = sorted(block for each in packed if (block := each.parts[0].block))
     family, has_fp4 = model.config.get_text_config().model_type, any(each.format == "mxfp4" for each in packed)
     if any(isinstance(part, torch.nn.Embedding) and layout_of(part.weight) for part in model.modules()):
-        return WholeRows()
+        return WholeRows()  # transformers loads no packed embedding
     if family == "gpt_oss":
         return GptOss()
     if blocks or (has_fp4 and family == "deepseek_v4"):

@@ -22,24 +22,27 @@ def cache_bytes(model: Any, stores: list[ExpertStore], tokens: int) -> int:
     try:
         layers = DynamicCache(config=model.config).layers
         if tokens <= _LONGER or not any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
-            return sum(_by_layer(model, tokens))
+            return sum(size for size, _ in _parts(model, tokens))
         # Linear attention loops over the tokens in Python, which would take minutes for a long context.
         total = 0
-        for layer, short, longer in zip(layers, _by_layer(model, _SHORT), _by_layer(model, _LONGER), strict=True):
-            kept = min(tokens, getattr(layer, "sliding_window", None) or tokens)
+        for (short, _), (longer, window) in zip(_parts(model, _SHORT), _parts(model, _LONGER), strict=True):
+            kept = min(tokens, window or tokens)
             total += longer + (longer - short) * max(0, kept - _LONGER) // (_LONGER - _SHORT)
         return total
     except Exception as error:
+        reason = str(error).partition("\n")[0] or type(error).__name__
         raise ValueError(
             f"Cannot work out the KV cache of a {model.config.model_type} model without its weights "
-            f"({str(error).partition(chr(10))[0]}). Leave out --context, and leave room for the cache."
+            f"({reason}). Leave out --context, and leave room for the cache."
         ) from error
 
 
 @torch.no_grad()
-def _by_layer(model: Any, tokens: int) -> list[int]:
+def _parts(model: Any, tokens: int) -> list[tuple[int, int | None]]:
+    """The bytes and the window of each layer, and of what a cache keeps beside its layers."""
     output = model.eval()(torch.zeros(1, tokens, dtype=torch.int64, device="meta"), use_cache=True)
-    return [sum(each.nbytes for each in _tensors_in(vars(layer))) for layer in output.cache.layers]
+    parts = map(vars, [*output.cache.layers, output.cache])
+    return [(sum(each.nbytes for each in _tensors_in(part)), part.get("sliding_window")) for part in parts]
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

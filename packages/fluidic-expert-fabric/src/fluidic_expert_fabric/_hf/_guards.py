@@ -44,9 +44,11 @@ def install_guards(model: nn.Module, stores: Sequence[ExpertStore], fabric: Fabr
         _watch_torch()
 
 
-def refuse_own_saving(model: nn.Module) -> None:
-    if hasattr(model, "save_pretrained"):
+def refuse_own_saving(model: nn.Module, fabric: Fabric) -> None:
+    if fabric.world_size > 1 and hasattr(model, "save_pretrained"):
         patch(model, "save_pretrained", _refuse_to_save)
+    elif isinstance(model, PreTrainedModel) and any(map(layout_of, model.parameters())):
+        patch(model, "save_pretrained", functools.partial(_save_if_adapted, model))
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -98,6 +100,16 @@ def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model inside may have been unsharded."""
     if (layer := find_sharded(model)) and layer.fabric.world_size > 1:
         _refuse_to_save()
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _save_if_adapted(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """With adapters of its own, a transformers model saves only those."""
+    if not vars(model).get("_hf_peft_config_loaded"):
+        raise FabricError(
+            "transformers cannot save packed weights. Call fef.save_pretrained(model, folder), or load the model with "
+            "quantize=False."
+        )
     return type(model).save_pretrained(model, *args, **kwargs)
 
 

@@ -198,8 +198,7 @@ def _adopt(model: nn.Module, fabric: Fabric) -> None:
     for part in [part for part in model.modules() if part is model or isinstance(part, PreTrainedModel)]:
         if not has_whole_calls(part) and any(map(find_sharded, part.children())):
             make_calls_whole(part, fabric)
-            if fabric.world_size > 1:
-                refuse_own_saving(part)
+            refuse_own_saving(part, fabric)
 
 
 def _gathered(weight: Tensor, split: Split, fabric: Fabric) -> Tensor:
