@@ -11,11 +11,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+import fluidic_expert_fabric as fef
 from commands import FLUIDIC, held_port, only_error, run, torchrun
 from fluidic_cli._arguments import parse
 from fluidic_cli._generate import encode
 from fng.local import job_variables
 from forks import printed_by_fluidic
+from gguf_files import tiny_draft
 
 
 def test_demo_needs_no_download_and_reports():
@@ -43,6 +45,28 @@ def test_generate_equals_plain_transformers(tiny_folder):
     assert result["text"] == tokenizer.decode(new, skip_special_tokens=True)
     assert (result["prompt_tokens"], result["new_tokens"], result["ranks"]) == (len(prompt.encode()) + 2, 12, 3)
     assert 0 < result["stats"]["local_share"] < 1
+
+
+def test_generate_answers_from_a_gguf_file_in_its_chat_template(tmp_path):
+    draft = tiny_draft("granitemoe", "Q8_0")
+    words = "--prompt", "the hen", "--max-new-tokens", 6, "--dtype", "float32", "--json"
+    result = json.loads(printed_by_fluidic(2, "generate", path := draft.write(tmp_path / "model.gguf"), *words))
+
+    tokenizer = fef.load_tokenizer(path)
+    ids = torch.tensor(
+        [tokenizer.encode("<|im_start|>user\nthe hen<|im_end|><|im_start|>assistant\n", add_special_tokens=False)]
+    )
+    new = draft.model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :]
+    assert (result["text"], result["prompt_tokens"]) == (tokenizer.decode(new, skip_special_tokens=True), ids.shape[1])
+
+    flags = "--gguf-file", path.name, "--quantize", "int4", "--quantize-dense", "off"
+    stats = json.loads(printed_by_fluidic(2, "generate", tmp_path, *flags, *words))["stats"]
+    assert stats["expert_bytes"] * 34 == result["stats"]["expert_bytes"] * 18
+    assert stats["dense_bytes"] > result["stats"]["dense_bytes"]
+
+
+def test_a_drill_finds_a_flipped_bit_in_packed_experts():
+    assert "flip" in printed_by_fluidic(3, "drill", "--quantize", "int4", "--fault", "flip")
 
 
 def test_control_tokens_in_a_prompt_stay_text(tiny_folder):
@@ -77,6 +101,20 @@ def test_bench_reports_every_part(tiny_folder, tmp_path):
     ]  # fmt: skip
     for memory in result["memory"]:
         assert memory["ratio"] == memory["bytes"] / memory["reference_bytes"]
+
+
+def test_bench_of_packed_weights(tiny_folder):
+    small_bench = *torchrun(2), Path(__file__).with_name("bench_rank.py"), "bench", "--model", tiny_folder
+    parts = "--only", "packed-layer", "packed-memory", "llama.cpp"
+    done = run(*small_bench, *parts, "--formats", "int4", "iq2_xs", "--tokens", 1, 128, "--json")
+    result = json.loads(done.stdout)
+    assert done.stderr.count("left out llama.cpp") == 1
+    targets = {row["name"]: row["target"] for row in result["speed"] if "Granite" in row["name"]}
+    assert targets.pop("Granite's layer int4, T=128") in (1, 1.3)
+    assert targets == {
+        "Granite's layer int4, T=1": 2.5, "Granite's layer iq2_xs, T=1": 1, "Granite's layer iq2_xs, T=128": None,
+    }  # fmt: skip
+    assert [row["name"] for row in result["memory"]] == ["peak with int4, worst rank"]
 
 
 def test_bench_on_a_gpu_or_the_emulator():
@@ -154,6 +192,8 @@ def test_a_rank_that_never_arrives_is_reported_once(present):
         (["generate", "model", "--prompt", " "], "it is empty"),
         (["generate", "model", "--prompt", "caf\udce9"], "not valid UTF-8"),
         (["demo", "--rank", "2"], "unrecognized arguments: --rank"),
+        (["bench", "--source-gguf", "missing.gguf"], "there is no file 'missing.gguf'"),
+        (["drill", "--revision", "main"], "describe a MODEL"),
         (["bench", "--plot", "ratios.txt"], "does not end in .png"),
         (["bench", "--plot", "missing/ratios.png"], "there is no folder 'missing'"),
     ],

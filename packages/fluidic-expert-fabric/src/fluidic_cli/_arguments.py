@@ -15,6 +15,10 @@ from fng.transports import TRANSPORTS
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOSSES = ("kill", "pause", "cut")
 BENCH_PARTS = ("layer", "wide", "scaling", "backward", "exchange", "network", "model", "saving", "rebalance", "jax")
+# `--only quantized` stands for these. They take long, and so run only when they are named.
+QUANTIZED_PARTS = ("packed-layer", "packed-memory", "kt-kernel", "llama.cpp")
+_QUANTIZED, _OFF = ("int8", "int4", "mxfp4", "fp8"), "off"
+_MODEL = "a hub name, a folder or a .gguf file"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,7 +73,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     command("demo", "Run a tiny Mixtral on several ranks, check it, and time it. Needs no download.", 2)
 
     generate = command("generate", "Answer a prompt with a model whose experts are split over the ranks.", 1, 1)
-    generate.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    generate.add_argument("model", metavar="MODEL", help=_MODEL)
     generate.add_argument("--prompt", required=True, metavar="TEXT", type=_text)
     generate.add_argument("--max-new-tokens", type=_whole(1, 2**31), default=256, metavar="N", help="(default 256)")
     generate.add_argument("--temperature", type=_number(0), help="0 is greedy (default: the model's own setting)")
@@ -80,6 +84,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         help="(default: the checkpoint's)",
     )
     generate.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+    _add_model_flags(generate)
 
     bench = command("bench", "Time the layer, the exchange and a real model, beside transformers.", 2)
     parts = [part for part in BENCH_PARTS if part != "jax" or importlib.util.find_spec("jax")]
@@ -87,25 +92,43 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         "--only",
         nargs="+",
         action=_List,
-        choices=(*BENCH_PARTS, "cuda"),
+        choices=(*BENCH_PARTS, "cuda", "quantized", *QUANTIZED_PARTS),
         default=parts,
-        help="the parts to run (default: all, but jax and cuda only with JAX and a GPU)",
+        metavar="PART",
+        help=f"of {', '.join(BENCH_PARTS)} and cuda (default: all, but the last two only with JAX and a GPU), "
+        f"or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
     )
     bench.set_defaults(usual_parts=parts)
-    bench.add_argument("--model", default=GRANITE, help=f"a hub name or a folder (default {GRANITE})")
+    bench.add_argument("--model", default=GRANITE, help=f"{_MODEL} (default {GRANITE})")
+    _add_model_flags(bench)
+    bench.add_argument(
+        "--source-gguf",
+        type=_file,
+        metavar="FILE",
+        help="--model as an unquantized GGUF file, for llama.cpp to quantize",
+    )
+    bench.add_argument(
+        "--formats",
+        nargs="+",
+        action=_List,
+        type=str.lower,
+        metavar="NAME",
+        help="limit the quantized parts to these, such as int4, q4_k or q4_k_m",
+    )
     bench.add_argument(
         "--tokens",
         nargs="+",
         action=_List,
         type=_whole(1, 2**20),
         metavar="T",
-        help="other sizes for layer, exchange, network and prefill",
+        help="other sizes for layer, exchange, network, prefill, packed-layer and kt-kernel",
     )
     bench.add_argument("--plot", type=_picture, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
     bench.add_argument("--check", action="store_true", help="exit with 1 if a result misses its target")
 
     drill = command("drill", "Inject faults while a model generates, check every answer, and time the pauses.", 3, 2)
-    drill.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder (default: a tiny Mixtral)")
+    drill.add_argument("model", nargs="?", metavar="MODEL", help=f"{_MODEL} (default: a tiny Mixtral)")
+    _add_model_flags(drill)
     drill.add_argument("--seed", type=_whole(0, 2**32), default=0, help="chooses faults, ranks and layers (default 0)")
     drill.add_argument(
         "--fault",
@@ -158,6 +181,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             plan.error(f"a plan simulates at most {2**14} stacks. For {ranks} ranks, pass --stacks {2**14 // ranks}")
         if arguments.replicas > ranks:
             plan.error(f"each of {arguments.replicas} replicas needs a rank, and these hosts have {ranks}. Use fewer")
+        if arguments.train and {arguments.quantize, arguments.quantize_dense} - {None, _OFF}:
+            plan.error("packed weights cannot be trained. Leave out --train, or --quantize and --quantize-dense")
+    if arguments.command == "bench" and "quantized" in arguments.only:
+        arguments.only = [*arguments.only, *QUANTIZED_PARTS]
+    if arguments.command == "drill" and arguments.model is None and hub_options(arguments):
+        drill.error("--gguf-file, --revision and --trust-remote-code describe a MODEL. Pass one")
     if arguments.command == "drill" and sum(fault in LOSSES for fault in arguments.fault or ()) > 1:
         drill.error(f"each of {', '.join(LOSSES)} loses a rank. Pass at most one of them")
     if arguments.command == "audit":
@@ -169,7 +198,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
     plan.set_defaults(default_ranks=1, ranks=None, port=None, step_timeout=fng.GridOptions.step_timeout)
-    plan.add_argument("model", metavar="MODEL", help="a hub name, a folder, or a config's .json file")
+    plan.add_argument("model", metavar="MODEL", help=f"{_MODEL}, or a config's .json file")
+    _add_model_flags(plan)
     plan.add_argument("--memory", type=_size, required=True, metavar="SIZE", help="of each host, such as 80GB or 1TiB")
     for flag, default, meaning in (
         ("hosts", 1, "machines"),
@@ -189,6 +219,9 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
         metavar="T",
         help="each rank's batches to simulate (default 1 16 256)",
     )
+    plan.add_argument(
+        "--context", type=_whole(1, 2**24), default=0, metavar="N", help="count a KV cache of N tokens on each rank"
+    )
     plan.add_argument("--train", action="store_true", help="count gradients and AdamW's state too")
     plan.add_argument(
         "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="(default: the config's)"
@@ -196,6 +229,40 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
     plan.add_argument("--plot", type=_picture, metavar="FILE", help="also draw the plan, as .png, .svg or .pdf")
     plan.add_argument("--json", action="store_true", help="print the result as JSON")
     plan.add_argument("--traceback", action="store_true", help="show where an error was raised")
+
+
+def _add_model_flags(command: argparse.ArgumentParser) -> None:
+    model = command.add_argument_group("the model")
+    for flag, meaning in (
+        ("quantize", f"pack the experts. With {_OFF}, expand all packed weights"),
+        ("quantize-dense", "the same for the other matrices"),
+    ):
+        model.add_argument(f"--{flag}", choices=(*_QUANTIZED, _OFF), help=f"{meaning} (default: as in the files)")
+    model.add_argument("--gguf-file", metavar="NAME", help="a GGUF file in the hub repository or the folder")
+    model.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
+    model.add_argument("--trust-remote-code", action="store_true", help="run the Python files that come with the model")
+
+
+def hub_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that say which files of a model are meant, where they are given."""
+    names = "gguf_file", "revision", "trust_remote_code"
+    return {name: value for name in names if (value := getattr(arguments, name))}
+
+
+def quantize_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    choices = {name: getattr(arguments, name) for name in ("quantize", "quantize_dense")}
+    return {name: False if choice == _OFF else choice for name, choice in choices.items()}
+
+
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that are keywords of `fef.from_pretrained`, but not of a fabric."""
+    return hub_options(arguments) | quantize_options(arguments)
+
+
+def _file(text: str) -> str:
+    if not os.path.isfile(path := os.path.expanduser(text)):
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return path
 
 
 def _size(text: str) -> int:

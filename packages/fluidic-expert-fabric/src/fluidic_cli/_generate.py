@@ -13,7 +13,7 @@ from huggingface_hub.utils import enable_progress_bars
 from torch import Tensor
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import job_options
+from fluidic_cli._arguments import hub_options, job_options, model_options
 from fng import Rendezvous
 
 _DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -49,6 +49,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         arguments.model,
         dtype=arguments.dtype,
         device=arguments.device,
+        **model_options(arguments),
         **job_options(arguments),
     )
     if seat.rank == 0:
@@ -57,7 +58,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
 
 
 def _answer(model: Any, arguments: Namespace) -> None:
-    tokenizer = _load_tokenizer(arguments.model)
+    tokenizer = load_tokenizer(arguments.model, **hub_options(arguments))
     prompt = torch.tensor([encode(tokenizer, arguments.prompt)], device=model.device)
     length = prompt.shape[1]
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -92,15 +93,18 @@ def _answer(model: Any, arguments: Namespace) -> None:
         )
 
 
-def _load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, **keywords: Any) -> Any:
     reason = "its files are missing"
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer = fef.load_tokenizer(name, **keywords)
         # Without files, transformers makes a tokenizer that knows only its special tokens.
         if len(tokenizer) > len(tokenizer.all_special_tokens) + 1:
             return tokenizer
     except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
+        # Those of a GGUF file have a remedy of their own.
+        if isinstance(error, fef.CheckpointError) and error.__cause__ is None:
+            raise
+        reason = str(error.__cause__ or error).partition("\n")[0]
     raise fef.CheckpointError(f"Cannot load the tokenizer of {name} ({reason}). Save it into the model's folder.")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fluidic_cli._arguments import model_options
 from fluidic_cli._runs import runs_in
 from fluidic_cli._timing import table
 from fluidic_expert_fabric.tooling import ModelSizes, model_sizes
@@ -27,7 +28,9 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         return
     if arguments.plot:
         require("matplotlib", needed_by="--plot")
-    report = make_report(arguments, model_sizes(arguments.model, arguments.dtype))
+    # Packed weights train only once they are expanded.
+    options: dict[str, Any] = model_options(arguments) | ({"quantize": False} if arguments.train else {})
+    report = make_report(arguments, model_sizes(arguments.model, arguments.dtype, context=arguments.context, **options))
     print(json.dumps(report) if arguments.json else describe(report))
     if arguments.plot:
         from fluidic_cli._plan_plot import draw
@@ -45,7 +48,8 @@ def make_report(arguments: Namespace, sizes: ModelSizes) -> dict[str, Any]:
         )
     placement = Placement.even(experts, ranks, replicas, [rank // each for rank in range(ranks)])
     limit, dense, bank = arguments.memory // each, factor * sizes.dense_bytes, factor * sizes.bank_bytes
-    needed, max_banks = [dense + bank * len(held) for held in placement.experts], max(0, (limit - dense) // bank)
+    fixed = dense + sizes.cache_bytes
+    needed, max_banks = [fixed + bank * len(held) for held in placement.experts], max(0, (limit - fixed) // bank)
     spread = min(len({placement.hosts[rank] for rank in placement.holders(expert)}) for expert in range(experts))
     device = hbm.Device(getattr(hbm, arguments.hbm), arguments.stacks)
     # A model that is far too large still gets its answer about memory.
@@ -53,11 +57,13 @@ def make_report(arguments: Namespace, sizes: ModelSizes) -> dict[str, Any]:
     return {
         "model": arguments.model,
         "dtype": sizes.dtype,
+        "formats": {"experts": sizes.expert_formats, "dense": sizes.dense_formats},
         "layers": sizes.layers,
         "num_experts": experts,
         "top_k": sizes.top_k,
         "replicas": replicas,
         "train": arguments.train,
+        "context": arguments.context,
         "hosts": placement.hosts,
         "experts": placement.experts,
         "memory": {
@@ -65,6 +71,7 @@ def make_report(arguments: Namespace, sizes: ModelSizes) -> dict[str, Any]:
             "fewest_hosts": -(-experts * replicas // (min(max_banks, experts) * each)) if max_banks else None,
             "limit_per_rank": limit,
             "dense": dense,
+            "kv_cache": sizes.cache_bytes,
             "per_expert": bank,
             "per_rank": needed,
         },
@@ -107,6 +114,9 @@ def _simulate(device: hbm.Device, sizes: ModelSizes, placement: Placement, token
 
 def describe(report: dict[str, Any]) -> str:
     title = "{model}: {layers} layers of {num_experts} experts, top-{top_k}, {dtype}".format(**report)
+    for kind, weights in ("experts", "Experts"), ("dense", "Dense matrices"):
+        if formats := report["formats"][kind]:
+            title += f"\n{weights} stay packed as {', '.join(formats)}."
     parts = title, _memory_text(report), _placement_text(report), _loss_text(report), _simulated_text(report)
     return "\n\n".join(parts)
 
@@ -115,15 +125,22 @@ def _memory_text(report: dict[str, Any]) -> str:
     memory = report["memory"]
     counted = "weights, gradients and AdamW's state" if report["train"] else "weights"
     if memory["fewest_hosts"] is None:
-        least = _size(memory["dense"] + memory["per_expert"])
+        least = _size(memory["dense"] + memory["kv_cache"] + memory["per_expert"])
         advice = f"No number of hosts is enough: a rank with one expert needs {least}."
     else:
         advice = f"The fewest such hosts that hold it: {memory['fewest_hosts']}."
+    if report["context"]:
+        rest = (
+            f"\nEach rank also has {_size(memory['kv_cache'])} of KV cache for {report['context']} tokens. "
+            "Leave room for activations."
+        )
+    else:
+        rest = " Leave room for activations and the KV cache, which --context counts."
     return (
         f"It {'fits' if memory['fits'] else 'does not fit'}: the fullest rank needs {_size(max(memory['per_rank']))} "
         f"of {_size(memory['limit_per_rank'])}. {advice}\n"
-        f"That is {counted}: {_size(memory['dense'])} on every rank, and {_size(memory['per_expert'])} an expert. "
-        "Leave room for activations and the KV cache."
+        f"That is {counted}: {_size(memory['dense'])} on every rank, and {_size(memory['per_expert'])} an expert."
+        f"{rest}"
     )
 
 
@@ -166,9 +183,11 @@ def _simulated_text(report: dict[str, Any]) -> str:
         ]
         for row in simulated["layer"]
     ]
+    unpacked = f" The weights count as {report['dtype']} here." * bool(report["formats"]["experts"])
     return (
         "Simulated, not measured: one layer's experts, forward, with random routing and without the exchange.\n"
-        f"Each rank has {simulated['stacks']} x {simulated['memory']} and {simulated['flops'] / 1e12:g} TFLOP/s.\n"
+        f"Each rank has {simulated['stacks']} x {simulated['memory']} and {simulated['flops'] / 1e12:g} TFLOP/s."
+        f"{unpacked}\n"
     ) + table([["tokens a rank", "time", "with PIM", "activations of the busiest bank"], *rows])
 
 

@@ -19,6 +19,8 @@ def draw(report: dict[str, Any], path: str) -> None:
 
     needed, dense = [size / 2**30 for size in report["memory"]["per_rank"]], report["memory"]["dense"] / 2**30
     memory.barh(range(len(needed)), needed, label="experts")
+    if cache := report["memory"]["kv_cache"] / 2**30:
+        memory.barh(range(len(needed)), dense + cache, color="C1", label="KV cache")
     memory.barh(range(len(needed)), dense, color="0.7", label="dense")
     memory.axvline(report["memory"]["limit_per_rank"] / 2**30, color="C3", label="limit")
     memory.set(title="Memory for training" if report["train"] else "Memory for weights", xlabel="GiB")

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,14 +65,26 @@ def race(
             dist.all_reduce(seconds, dist.ReduceOp.MAX)
         return seconds.item()
 
+    samplers = {name: partial(sample, contender) for name, contender in contenders.items()}
+    result = take_turns(samplers, budget=budget, least=least, warm_up=warm_up)
+    return Race({name: seconds / calls for name, seconds in result.seconds.items()}, result.samples)
+
+
+def take_turns(samplers: Mapping[str, Callable[[], float]], *, budget: float, least: int, warm_up: bool = True) -> Race:
+    """The same for contenders that time themselves, and return their seconds."""
     if warm_up:
-        for contender in contenders.values():
-            sample(contender)
+        for sampler in samplers.values():
+            sampler()
     rounds: list[list[float]] = []
     while len(rounds) < least or (sum(map(sum, rounds)) < budget and len(rounds) < 100):
-        rounds.append([sample(contender) for contender in contenders.values()])
-    medians = (statistics.median(column) / calls for column in zip(*rounds, strict=True))
-    return Race(dict(zip(contenders, medians, strict=True)), len(rounds))
+        rounds.append([sampler() for sampler in samplers.values()])
+    return Race(dict(zip(samplers, map(statistics.median, zip(*rounds, strict=True)), strict=True)), len(rounds))
+
+
+def seconds_of(function: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
 
 
 def random_tokens(vocabulary: int, batch: int, length: int) -> tuple[torch.Tensor]:

@@ -14,7 +14,7 @@ __all__ = ["ModelSizes", "expert_stores", "model_sizes", "set_scrubbing", "unpat
 
 
 def expert_stores(model: nn.Module) -> list[ExpertStore]:
-    """One for each sharded layer, with its `module` and its `stacks`."""
+    """One for each sharded layer, with its `module`, its `stacks` and their `memory`."""
     return [layer.store for layer in sharded_layers(model)]
 
 

@@ -148,6 +148,8 @@ def test_what_cannot_be_planned_says_why(plan, monkeypatch, tmp_path):
         ("--memory 1GB --hosts 1024 --ranks-per-host 2", "at most 1024"),
         ("--memory 1GB --hosts 1024 --stacks 17", "at most 16384 stacks. For 1024 ranks, pass --stacks 16"),
         ("--memory 1GB --plot plan.txt", "does not end in"),
+        ("--memory 1GB --train --quantize int4", "packed weights cannot be trained"),
+        ("--memory 1GB --quantize q4_k", "invalid choice"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_loads(flags, message, capsys):

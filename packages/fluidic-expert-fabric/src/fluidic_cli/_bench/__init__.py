@@ -22,8 +22,9 @@ from fluidic_cli._bench._machine import describe_machine
 from fluidic_cli._bench._model import measure_model
 from fluidic_cli._bench._network import measure_network
 from fluidic_cli._bench._plot import draw
+from fluidic_cli._bench._quantized import check_quantized, measure_quantized
 from fluidic_cli._bench._rebalance import measure_rebalance
-from fluidic_cli._bench._results import Cost, Growth, Memory, Speed, report
+from fluidic_cli._bench._results import Cost, Divergence, Growth, Memory, Speed, report
 from fluidic_cli._bench._saving import measure_saving
 from fluidic_cli._bench._scaling import measure_scaling
 from fluidic_cli._peer import gloo
@@ -35,6 +36,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         raise ValueError(f"The peer cannot split {EXPERTS} experts over {seat.world_size} ranks. Use 2, 4 or 8.")
     if arguments.plot:
         require("matplotlib", needed_by="--plot")
+    check_quantized(arguments)
     torch.manual_seed(seat.rank)
     results = []
     with gloo(arguments, seat) as mesh:
@@ -48,7 +50,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
     machine = describe_machine() | {"ranks": seat.world_size, "threads_per_rank": torch.get_num_threads()}
     if any(isinstance(result, Speed) and result.share for result in results):
         machine |= describe_limits()
-    kinds = {"speed": Speed, "memory": Memory, "growth": Growth, "cost": Cost}
+    kinds = {"speed": Speed, "memory": Memory, "growth": Growth, "divergence": Divergence, "cost": Cost}
     by_kind: dict[str, list[Any]] = {
         name: [each for each in results if isinstance(each, kind)] for name, kind in kinds.items()
     }
@@ -66,7 +68,9 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         raise fef.FabricError(f"Missed the target: {'; '.join(missed)}. Run it again on an idle machine.")
 
 
-def _measure(arguments: Namespace, seat: Rendezvous, mesh: DeviceMesh) -> Iterator[Speed | Memory | Growth | Cost]:
+def _measure(
+    arguments: Namespace, seat: Rendezvous, mesh: DeviceMesh
+) -> Iterator[Speed | Memory | Growth | Divergence | Cost]:
     # The model goes first, because a process's peak memory includes all that it did before.
     if "model" in arguments.only:
         yield from measure_model(arguments, mesh)
@@ -90,6 +94,7 @@ def _measure(arguments: Namespace, seat: Rendezvous, mesh: DeviceMesh) -> Iterat
         from fluidic_cli._bench._jax import measure_jax
 
         yield from measure_jax(arguments)
+    yield from measure_quantized(arguments, seat)
     usual = arguments.only is arguments.usual_parts
     if "cuda" in arguments.only or (usual and torch.cuda.is_available() and importlib.util.find_spec("cupy")):
         dist.barrier()

@@ -24,8 +24,13 @@ def all_cores() -> Iterator[None]:
 
 def layer_seconds(tokens: int, hidden: int, width: int, experts: int, top_k: int, dtype: torch.dtype) -> float:
     """The longer of two times: reading the chosen experts' weights once, and doing their matmuls."""
-    chosen, values = experts * (1 - (1 - top_k / experts) ** tokens), 3 * hidden * width
-    return max(chosen * values * dtype.itemsize / read_rate(), 2 * tokens * top_k * values / matmul_rate(dtype))
+    values = 3 * hidden * width
+    reading = reading_seconds(tokens, experts, top_k, values * dtype.itemsize)
+    return max(reading, 2 * tokens * top_k * values / matmul_rate(dtype))
+
+
+def reading_seconds(tokens: int, experts: int, top_k: int, expert_bytes: int) -> float:
+    return experts * (1 - (1 - top_k / experts) ** tokens) * expert_bytes / read_rate()
 
 
 def describe_limits() -> dict[str, float]:

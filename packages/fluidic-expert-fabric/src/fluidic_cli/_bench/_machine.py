@@ -29,6 +29,15 @@ def has_amx() -> bool:
     return "amx_bf16" in _fields("/proc/cpuinfo").get("flags", "").split()
 
 
+def has_avx_vnni() -> bool:
+    return "avx_vnni" in _fields("/proc/cpuinfo").get("flags", "").split()
+
+
+def has_bf16() -> bool:
+    fields = _fields("/proc/cpuinfo")
+    return bool({"amx_bf16", "avx512_bf16", "bf16"} & {*fields.get("flags", fields.get("Features", "")).split()})
+
+
 def cache_bytes() -> int:
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=0)

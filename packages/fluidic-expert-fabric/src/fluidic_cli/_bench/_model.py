@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,26 +11,31 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import job_options
+from fluidic_cli._arguments import job_options, model_options
 from fluidic_cli._bench._results import Memory, Speed
 from fluidic_cli._bench._scrubbing import measure_scrubbing
 from fluidic_cli._memory import resident_bytes
 from fluidic_cli._peer import IMPLEMENTATIONS, all_to_all_twin
 from fluidic_cli._timing import OURS, race, random_tokens
+from fluidic_expert_fabric.tooling import model_sizes
 
 _BATCHES, _CONTEXT = (1, 8), 16
 
 
 def measure_model(arguments: Namespace, mesh: DeviceMesh) -> Iterator[Speed | Memory]:
     transformers.logging.disable_progress_bar()
-    # transformers imports a model's code on first use. If this fails, loading says why.
-    with suppress(Exception):
-        getattr(transformers, transformers.AutoConfig.from_pretrained(arguments.model).architectures[0])
+    if formats := model_sizes(arguments.model, "bfloat16", **model_options(arguments)).expert_formats:
+        raise ValueError(
+            f"The part `model` runs transformers on the same weights, and it cannot run experts in {formats[0]}. "
+            "Pass --quantize off to expand them, or --only quantized."
+        )
+    # That has also imported the model's code.
     imports = resident_bytes(peak=False)
     model = fef.from_pretrained(
         arguments.model,
         dtype=torch.bfloat16,
         device="cpu",
+        **model_options(arguments),
         **job_options(arguments),
     )
     experts, ranks = len(fef.stats(model).rows_per_expert), fef.world_size(model)

@@ -11,7 +11,7 @@ from fluidic_cli._timing import Race, duration, table
 class Speed:
     """`ratio` is the peer's time over ours, and `target` the least that it should be.
 
-    `share` is the machine's least time over ours. With `floor`, a share of 90% and that ratio meet the target too.
+    `share` is the machine's least time over ours. With `floor`, a share of `enough` and that ratio meet the target.
     """
 
     name: str
@@ -26,10 +26,16 @@ class Speed:
 
     @classmethod
     def of(
-        cls, name: str, race: Race, target: float | None, limit: float | None = None, floor: float = math.inf
+        cls,
+        name: str,
+        race: Race,
+        target: float | None,
+        limit: float | None = None,
+        floor: float = math.inf,
+        enough: float = 0.9,
     ) -> Self:
         share = None if limit is None else limit / race.ours
-        met = race.ratio >= (target or 0) or ((share or 0) >= 0.9 and race.ratio >= floor)
+        met = race.ratio >= (target or 0) or ((share or 0) >= enough and race.ratio >= floor)
         return cls(name, race.ours, race.peer, race.seconds[race.peer], race.samples, race.ratio, target, share, met)
 
 
@@ -64,6 +70,17 @@ class Growth:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """Mean KL divergences from the float32 model. `target` is the most that ours should be."""
+
+    name: str
+    ours: float
+    peer: float | None
+    target: float | None
+    met: bool
+
+
+@dataclass(frozen=True)
 class Cost:
     """A time with no peer and no target. `spread` is its 10th and its 90th percentile."""
 
@@ -73,7 +90,12 @@ class Cost:
 
 
 def report(
-    machine: dict[str, Any], speed: list[Speed], memory: list[Memory], growth: list[Growth], cost: list[Cost]
+    machine: dict[str, Any],
+    speed: list[Speed],
+    memory: list[Memory],
+    growth: list[Growth],
+    divergence: list[Divergence],
+    cost: list[Cost],
 ) -> str:
     def verdict(result: Speed | Memory | Growth) -> list[str]:
         if result.target is None:
@@ -83,6 +105,10 @@ def report(
     def times(result: Speed) -> list[str]:
         share = "" if result.share is None else f"{result.share:.0%}"
         return [duration(result.seconds), share, duration(result.peer_seconds), result.peer]
+
+    def divergences(result: Divergence) -> list[str]:
+        numbers = ["" if each is None else f"{each:.4f}" for each in (result.ours, result.peer, result.target)]
+        return [*numbers, "" if result.target is None else "ok" if result.met else "MISSED"]
 
     tables = [
         (
@@ -97,6 +123,7 @@ def report(
             ],
         ),
         (["ratio", "at most"], [[each.name, *verdict(each)] for each in growth]),
+        (["fluidic", "llama.cpp", "at most"], [[each.name, *divergences(each)] for each in divergence]),
     ]
     parts = [", ".join(f"{name.replace('_', ' ')}: {value}" for name, value in machine.items())]
     parts += [table([["", *head, ""], *rows]) for head, rows in tables if rows]

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import job_options
+from fluidic_cli._arguments import job_options, model_options, quantize_options
 from fluidic_cli._demo import tiny_mixtral
 from fluidic_cli._drill._faults import Fault, damage_and_wait, draw_faults, inject
 from fluidic_cli._drill._report import report
@@ -67,10 +67,11 @@ def _load(arguments: Namespace, seat: Rendezvous) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if arguments.model is not None:
-        return fef.from_pretrained(arguments.model, dtype=torch.float32, device="cpu", **job_options(arguments))
+        options = model_options(arguments) | job_options(arguments)
+        return fef.from_pretrained(arguments.model, dtype=torch.float32, device="cpu", **options)
     if arguments.replicas == 1:
         raise ValueError("With one replica, the survivors need a checkpoint to read. Pass a MODEL.")
-    return fef.shard(tiny_mixtral(8), **job_options(arguments))
+    return fef.shard(tiny_mixtral(8), **quantize_options(arguments), **job_options(arguments))
 
 
 def _delays(seconds: list[float], usual: list[float], fault: Fault, layers: int) -> dict[str, Any]:

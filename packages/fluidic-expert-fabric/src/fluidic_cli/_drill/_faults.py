@@ -64,7 +64,7 @@ def damage_and_wait(model: Any, fault: Fault, draw: random.Random) -> dict[str, 
     """Seal the model, flip a bit, and wait for the scrubber, since answers until then may be wrong. Collective."""
     fabric, result = fef.fabric_of(model), {"pass_seconds": fef.seal(model)}
     if fabric.rank == fault.rank and (held := fabric.placement.experts[fabric.rank]):
-        stack = expert_stores(model)[fault.layer].stacks[-1]
+        stack = expert_stores(model)[fault.layer].memory[-1]
         start, version = time.monotonic(), fabric.health.version
         flip_bit(buffers_of([stack], held)[draw.choice(held)][0], draw)
         while fabric.health.version == version:

@@ -109,9 +109,8 @@ def _stored_names(model: Any, stacks: set[str]) -> Mapping[str, list[str]]:
     """For each parameter, its tensors in the family's published files. The first expert stands for all."""
     blanks = {name: each[:1] if name in stacks else each for name, each in model.state_dict().items()}
     transforms, names = get_model_conversion_mapping(model, add_legacy=False), defaultdict(list)
-    renamings, converters = (
-        [each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
     for key in revert_weight_conversion(model, dict(blanks)):
         names[rename_source_key(key, renamings, converters, model.base_model_prefix, blanks)[0]].append(key)
     return names
