@@ -7,7 +7,7 @@ namespace {
 
 // A wave is the blocks whose packed hidden rows are alive at once: about this many words per thread.
 constexpr int64_t kWaveWords = 1 << 19;
-constexpr int kRowsAhead = 4, kFewRows = 10;
+constexpr int kRowsAhead = 4, kFewRows = 10, kFewColumns = 16;
 
 int64_t whole_lines(int64_t floats) { return divide_up(floats, 16) * 16; }
 
@@ -25,18 +25,13 @@ Team::Team(int threads, int64_t rounded_floats, int64_t input_floats)
       workers_(memory().workers.reserve(threads_ * worker_floats_)) {}
 
 Job::Job(Engine engine, const Route& route, const Banks* first, int64_t columns, int least_tiles, const Banks* second)
-    : kernels_(engine.kernels),
-      route_(route),
-      first_(first),
-      second_(second),
-      team_(engine.threads, std::max(rounded_floats(first), rounded_floats(second)), input_floats(first)) {
-  cut_blocks();
+    : kernels_(engine.kernels), route_(route), first_(first), second_(second), team_(cut_blocks_for(engine.threads)) {
   if (first) cut_tiles(columns, least_tiles);
   if (second) hidden_ = memory_.hidden.reserve(cut_waves(engine.threads));
 }
 
-// Cuts each expert's buffer into blocks of whole panels and of about one size.
-void Job::cut_blocks() {
+// Cuts each expert's buffer into blocks of whole panels and of about one size. The team has room for just those.
+Team Job::cut_blocks_for(int threads) {
   const int panel_rows = method(first_ ? *first_ : *second_, kBlockRows).panel_rows,
             most_rows = kBlockRows / panel_rows * panel_rows;
   memory_.blocks.clear();
@@ -50,6 +45,12 @@ void Job::cut_blocks() {
       place += rows;
     }
   }
+  int64_t inputs = 0, rounded = 0;
+  for (const Block& block : memory_.blocks) {
+    if (first_) inputs = std::max(inputs, method(*first_, block.rows).packed_words(block.rows, first_->inputs));
+    rounded = std::max({rounded, rounded_floats(first_, block.rows), rounded_floats(second_, block.rows)});
+  }
+  return Team(threads, rounded, inputs);
 }
 
 void Job::cut_tiles(int64_t columns, int least_tiles) {
@@ -87,17 +88,12 @@ int Job::most_packed_rows(const Banks& banks) const {
   return first.method.pack == last.method.pack ? std::min(first.most_rows, kernels_.most_packed_rows) : 0;
 }
 
-int64_t Job::input_floats(const Banks* banks) const {
-  if (!banks) return 0;
-  const int few = std::max(most_packed_rows(*banks), 1);
-  return std::max(method(*banks, few).packed_words(few, banks->inputs),
-                  method(*banks, kBlockRows).packed_words(kBlockRows, banks->inputs));
-}
-
-int64_t Job::rounded_floats(const Banks* banks) const {
-  return is_rounded(banks) && most_packed_rows(*banks) < kBlockRows
-             ? banks->inputs * kWideColumns * kernels_.element_bytes / sizeof(float)
-             : 0;
+int64_t Job::rounded_floats(const Banks* banks, int rows) const {
+  if (!is_rounded(banks) || rows <= most_packed_rows(*banks)) return 0;
+  const int columns = banks->transposed                          ? kWideColumns
+                      : banks->packing.count && rows <= kFewRows ? kFewColumns
+                                                                 : kTileColumns;
+  return divide_up(banks->inputs * columns * kernels_.element_bytes, sizeof(float));
 }
 
 // The width that cuts `columns` into tiles of about one size.
@@ -166,7 +162,7 @@ void Job::multiply_packed(Worker& worker, float* out, Packed inputs, const Banks
     return plain.multiply(out, inputs, {worker.rounded, tile.columns, tile.columns, worker.rounded}, worker.work);
   }
   // Few rows use each weight so briefly that it must not leave the cache in between.
-  const int step = inputs.rows <= kFewRows ? 16 : tile.columns;
+  const int step = inputs.rows <= kFewRows ? kFewColumns : tile.columns;
   for (int first = 0; first < tile.columns; first += step) {
     const int columns = std::min(step, tile.columns - first);
     const void* after = first + step < tile.columns ? packed_row(banks, expert, tile.column + first + step) : next;

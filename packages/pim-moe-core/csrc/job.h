@@ -155,12 +155,11 @@ class Job {
   bool is_rounded(const Banks* banks) const { return banks && (&banks->stored != &kernels_ || banks->packing.count); }
   Packed packed_hidden(const Block& block) const { return {hidden_ + block.hidden_at, block.rows, second_->inputs}; }
 
-  void cut_blocks();
+  Team cut_blocks_for(int threads);
   void cut_tiles(int64_t columns, int least_tiles);
   int64_t cut_waves(int threads);
   int most_packed_rows(const Banks& banks) const;
-  int64_t input_floats(const Banks* banks) const;
-  int64_t rounded_floats(const Banks* banks) const;
+  int64_t rounded_floats(const Banks* banks, int rows) const;
   int tile_columns(const Banks& banks, const Block& block, int64_t columns, int64_t least_tiles) const;
   Weights round(Worker& worker, const Banks& banks, Weights weights) const;
   void multiply_packed(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile,

@@ -5,7 +5,18 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 from layers import assert_all_match, exact, run_backward
-from pim_moe_core.torch import FORMATS, Packed, fp8_format, from_codes, integer_format, moe, reference, route, up
+from pim_moe_core.torch import (
+    FORMATS,
+    Packed,
+    fp8_format,
+    from_codes,
+    integer_format,
+    moe,
+    reference,
+    route,
+    to_codes,
+    up,
+)
 
 GGUF = sorted(name for name in FORMATS if name.upper() in GGMLQuantizationType.__members__)
 EVERY_FORMAT = [*sorted(FORMATS), "fp8_16x12", "fp8_32x32"]
@@ -59,18 +70,22 @@ def assert_expands_exactly(format):
 
 
 def assert_product_is_exact(format, counts, outputs, inputs, dtype=torch.bfloat16):
-    """Rows of whole numbers with a 127 among each 32 lose nothing as int8. So only the sums and the result round."""
+    """Rows of whole numbers with one 127 among each 32 lose nothing as int8. So only the sums and the result round."""
     torch.manual_seed(inputs)
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[:, None]
     packed, values = random_packed(format, len(counts), outputs, inputs)
-    x = torch.randint(-127, 128, (len(ids), inputs))
-    x[:, ::32] = 127
-    x[::3] = 127 * (x[::3] > -120) * 2 - 127  # as near to an overflow of 16 bits as rows can come
+    x = torch.randint(-63, 64, (len(ids), inputs))
+    x[::3] = 63  # as near to an overflow of 16 bits as codes of a byte can come
+    x[:, ::32], x[:, 1::32] = 127, 0
     x = (x * 2.0 ** torch.randint(-9, -4, (len(ids), inputs // 32 + 1)).repeat_interleave(32, 1)[:, :inputs]).to(dtype)
     found = up(x, route(ids, len(counts)), packed).double()
     expected, sizes = (reference.up(a, ids, b)[:, 0] for a, b in ((x, values), (x.abs(), values.abs())))
     rounded = reference.up(x, ids, values.to(dtype))[:, 0]  # by the loops for ordinary weights
     bound = 1e-5 * sizes + torch.finfo(dtype).eps * expected.abs()
+    if format == "fp8" and inputs % 128 == 0:  # half a step of 13 bits for the rows, and a 64th for the codes
+        steps = x.abs().unflatten(1, (-1, 128)).amax(2).repeat_interleave(128, 1).double() / 4095
+        units = to_codes(packed)[1].repeat_interleave(128, 2) / 64
+        bound += (reference.up(steps / 2, ids, values.abs()) + reference.up(x.abs(), ids, units))[:, 0]
     assert (((found - expected).abs() <= bound) | ((found - rounded).abs() <= bound)).all()
 
 

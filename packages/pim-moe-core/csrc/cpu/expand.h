@@ -24,7 +24,7 @@ PIM_INLINE void fetch(const uint8_t* at, int bytes) {
 template <int Group, bool HasMin>
 PIM_INLINE void scale_row(float* out, const uint8_t* codes, const Slab& slab, int lane, int zero, int from, int to) {
   for (int group = from / Group; group * Group < to; ++group) {
-    const Vec scale = splat(slab.scales[group][lane]), min = HasMin ? splat(slab.offsets[group][lane]) : Vec{};
+    const Vec scale = splat(slab.scales[group][lane]), min = HasMin ? splat(slab.mins[group][lane]) : Vec{};
     PIM_UNROLL
     for (int i = 0; i < Group; i += kLanes) {
       const int k = group * Group + i;
@@ -40,16 +40,15 @@ void expand_integers(const Unpacker& format, Target target, Weights weights, int
   Slab slab;
   alignas(64) uint8_t codes[kLanes][Slab::kDepth];
   alignas(64) float values[Slab::kDepth];
-  const uint32_t flip = format.flips ? kOnes << 7 : 0;
   for (int row = 0; row < weights.columns; row += kLanes)
     for (int64_t k = first / Slab::kDepth * Slab::kDepth; k < first + count; k += Slab::kDepth) {
       const int from = first > k ? first - k : 0, to = smaller(Slab::kDepth, first + count - k);
-      Lookahead idle{reinterpret_cast<const char*>(&slab), 0};  // a range of columns is fetched row by row, below
+      Lookahead idle{reinterpret_cast<const char*>(&slab)};  // a range of columns is fetched row by row, below
       format.fill(slab, weights, row, k, smaller(Slab::kDepth, depth - k), idle);
       for (int word = from / 4 / kLanes * kLanes; word * 4 < to; word += kLanes) {
         Vec square[kLanes];
         PIM_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = (Vec)(slab.codes[word + i] ^ flip);
+        for (int i = 0; i < kLanes; ++i) square[i] = (Vec)slab.codes[word + i];
         transpose(square);
         PIM_UNROLL
         for (int i = 0; i < kLanes; ++i) store(codes[i] + 4 * word, square[i]);

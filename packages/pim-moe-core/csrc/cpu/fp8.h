@@ -93,7 +93,8 @@ struct Fp8Dots {
     const Bits mantissas =
         levels((bytes & kOnes * 7) | (bytes >> 4 & kOnes * 8), 0xA8B0B8C0, 0x889098A0, 0x58504840, 0x78706860);
 #else
-    const Ints mantissas = with_signs((Ints)levels(bytes & kOnes * 7, 0xA8B0B8C0, 0x889098A0, 0, 0), (Ints)bytes);
+    const Ints mantissas =
+        PIM_X86(sign_epi8, (Native)levels(bytes & kOnes * 7, 0xA8B0B8C0, 0x889098A0, 0, 0), (Native)bytes);
 #endif
     weights[0] = PIM_X86(mulhrs_epi16, (Native)PIM_X86(unpacklo_epi8, Native{}, (Native)mantissas),
                          (Native)PIM_X86(unpacklo_epi8, (Native)low, (Native)high));

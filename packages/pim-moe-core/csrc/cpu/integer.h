@@ -1,10 +1,10 @@
-// Products of integer formats. The rows are rounded to int8 in groups of 32, each slab of weights is unpacked into
-// L1, and one loop multiplies for all formats. Scales and sums have 32 bits, so that no outlier overflows them.
+// Products of integer formats. Each slab of weights is unpacked into L1, and one loop multiplies for all formats.
 #pragma once
 
-#include "integer_ops.h"
+#include "rounded.h"
 #include "unpack.h"
 
+#if defined(__AVX2__)
 namespace pim {
 namespace {
 
@@ -14,151 +14,113 @@ constexpr bool kHasVnni = true;
 constexpr bool kHasVnni = false;
 #endif
 
-// How many products of codes up to `most` the 16-bit lanes of vpmaddubsw can add up. With 0, not even one, and the
-// codes are taken as signed.
-constexpr int run_for(int most) { return kHasVnni || most <= 16 ? 8 : most <= 32 ? 4 : most <= 64 ? 2 : most <= 128; }
+// How many of vpmaddubsw's results a 16-bit lane can add up, for this format's codes.
+template <class F>
+constexpr int kRunOf = kHasVnni || F::kMost <= 16 ? F::kGroup / 4
+                       : F::kMost <= 32           ? 4
+                       : F::kMost <= 64           ? 2
+                                                  : 1;
 
-#if defined(__AVX2__)
-
-// 32 inputs of one row.
-struct Group {
-  int8_t codes[32];
-  float scale;
-  float sums[3];  // times the scale: of all, and of each half
-};
-
-struct Rounded {
-  static int64_t groups(int64_t depth) { return (depth + 31) / 32; }
-  static int64_t packed_words(int rows, int64_t depth) { return rows * groups(depth) * sizeof(Group) / 4; }
-
-  template <class F>
-  static void pack(Packed block, const void* const* rows, int64_t first, int64_t count) {
-    for (int row = 0; row < block.rows; ++row) {
-      Group* to = reinterpret_cast<Group*>(block.words) + row * groups(block.depth) + first / 32;
-      const auto* from = static_cast<const typename F::Element*>(rows[row]);
-      for (int64_t k = 0; k < count; k += 32) {
-        alignas(64) float values[32];
-        PIM_UNROLL
-        for (int i = 0; i < 32; i += kLanes)
-          store(values + i, k + i < count ? words_within<F>(from + k + i, count - k - i) : Vec{});
-        round(*to++, values);
-      }
-    }
-  }
-
-  static PIM_INLINE void round(Group& group, const float* values) {
-    const __m256 largest = largest_size<32>(values);
-    const __m256 inverse = 127.f / _mm256_max_ps(largest, _mm256_set1_ps(0x1p-120f));
-    __m256i codes[4];
-    PIM_UNROLL
-    for (int i = 0; i < 4; ++i) codes[i] = _mm256_cvtps_epi32(load<__m256>(values + 8 * i) * inverse);
-    const __m256i mixed =
-        _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3]));
-    const __m256i bytes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    store(group.codes, bytes);
-    const __m256i eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
-    const int low = eights[0] + eights[1] - 16 * 128, high = eights[2] + eights[3] - 16 * 128;
-    store(&group.scale, _mm_cvtepi32_ps(_mm_setr_epi32(1, low + high, low, high)) * (largest[0] * (1.f / 127)));
-  }
-};
-
-template <int GroupSize, int Run>
-struct Integers {
-  static constexpr int kVectors = 2, kWidth = kVectors * kLanes, kRows = kLanes == 16 ? 6 : Run == 8 ? 5 : 4;
-  static constexpr int kWords = GroupSize / 4, kRun = Run < kWords ? Run : kWords;
-
-  // The sums of one group.
-  template <int Rows>
-  static PIM_INLINE void dots(Ints (&sums)[Rows][kVectors], const Slab* slabs, int word, const int8_t* x,
-                              int64_t stride) {
-    [[maybe_unused]] Ints shorts[Rows][kVectors];
-    PIM_UNROLL
-    for (int i = 0; i < kWords; ++i) {
-      Ints codes[kVectors];
-      PIM_UNROLL
-      for (int v = 0; v < kVectors; ++v) codes[v] = (Ints)slabs[v].codes[word + i];
-      PIM_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const Ints inputs = Ints{} + load<int32_t>(x + row * stride + 4 * i);
-        PIM_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          Ints& sum = sums[row][v];
-          if (i == 0) sum = Ints{};
+// Adds the products of a group's word number `i`, for N vectors. They go through `shorts`, in runs of `Run`.
+template <int Run, int N>
+PIM_INLINE void add_words(Ints* sums, [[maybe_unused]] Ints* shorts, int i, const Ints (&codes)[N],
+                          const int8_t* four) {
+  const Ints inputs = Ints{} + load<int32_t>(four);
 #if defined(__AVX512VNNI__)
-          sum = PIM_X86(dpbusd_epi32, (Native)sum, (Native)codes[v], (Native)inputs);
+  PIM_UNROLL
+  for (int v = 0; v < N; ++v)
+    sums[v] = PIM_X86(dpbusd_epi32, (Native)(i ? sums[v] : Ints{}), (Native)codes[v], (Native)inputs);
 #else
-          if constexpr (Run == 0) {
-            sum += add_pairs(multiply_bytes(PIM_X86(abs_epi8, (Native)codes[v]), with_signs(inputs, codes[v])));
-            keep_in_register(sum);
-          } else {
-            Ints& run = shorts[row][v];
-            const Ints pairs = multiply_bytes(codes[v], inputs);
-            run = i % kRun ? PIM_X86(add_epi16, (Native)run, (Native)pairs) : pairs;
-            keep_in_register(run);
-            if (i % kRun == kRun - 1) sum += add_pairs(run);
-            if (i % kRun == kRun - 1 && kRun == 1) keep_in_register(sum);
-          }
-#endif
-        }
-      }
-    }
+  Ints pairs[N];
+  PIM_UNROLL
+  for (int v = 0; v < N; ++v) keep_in_register(pairs[v] = PIM_X86(maddubs_epi16, (Native)codes[v], (Native)inputs));
+  PIM_UNROLL
+  for (int v = 0; v < N; ++v) {
+    keep_in_register(shorts[v] = i % Run ? PIM_X86(add_epi16, (Native)shorts[v], (Native)pairs[v]) : pairs[v]);
+    if (i % Run == Run - 1) sums[v] = add_products(i < Run ? Ints{} : sums[v], shorts[v], Ints{} + 0x10001);
+    if (Run == 1) keep_in_register(sums[v]);
   }
+#endif
+}
 
-  // Adds to out [rows, kTileColumns], or on the `first` slab sets it.
+template <int GroupSize, int Run, bool HasMin>
+struct Integers {
+  static constexpr int kVectors = 2, kWidth = kVectors * kLanes, kWords = GroupSize / 4;
+  static constexpr int kRows = kLanes == 16 ? 6 : Run == 1 || Run == kWords ? 5 : 4;
+
+  // Some rows by one slab of each vector.
+  struct Pass {
+    const Slab* slabs;
+    int64_t stride;  // of the rows, in groups
+    int groups, pace;
+    float zero;
+    bool first;
+  };
+
+  // Adds to out [rows, kTileColumns], or on the first slab sets it.
   template <int Rows = kRows>
-  static __attribute__((noinline)) void add(int rows, float* out, const Slab* slabs, const Group* x, int64_t stride,
-                                            int groups, bool first, Lookahead& lookahead, int pace) {
+  static __attribute__((noinline)) void add(int rows, float* out, const Group* x, const Pass& given,
+                                            Lookahead& lookahead) {
     if constexpr (Rows > 1)
-      if (rows < Rows) return add<Rows - 1>(rows, out, slabs, x, stride, groups, first, lookahead, pace);
-    Vec totals[Rows][kVectors];
+      if (rows < Rows) return add<Rows - 1>(rows, out, x, given, lookahead);
+    const Pass pass = given;  // a copy, which no store can change
+    const auto result = [&](int i) { return out + i / kVectors * kTileColumns + i % kVectors * kLanes; };
+    Vec totals[Rows * kVectors];
     PIM_UNROLL
-    for (int i = 0; i < Rows * kVectors; ++i)
-      totals[i / kVectors][i % kVectors] =
-          first ? Vec{} : load(out + i / kVectors * kTileColumns + i % kVectors * kLanes);
+    for (int i = 0; i < Rows * kVectors; ++i) totals[i] = pass.first ? Vec{} : load(result(i));
     Lookahead ahead = lookahead;
-    for (int whole = 0; whole < groups; ++whole, ++x) {
-      ahead.step(pace);
+    for (int whole = 0; whole < pass.groups; ++whole, ++x) {
+      ahead.step(pass.pace);
       PIM_UNROLL
       for (int part = 0; part < 32 / GroupSize; ++part) {
         const int group = whole * (32 / GroupSize) + part;
-        Ints sums[Rows][kVectors];
-        dots(sums, slabs, group * kWords, x->codes + part * GroupSize, stride * sizeof(Group));
+        Ints sums[Rows][kVectors], shorts[Rows][kVectors];
+        PIM_UNROLL
+        for (int i = 0; i < kWords; ++i) {
+          const Ints codes[] = {(Ints)pass.slabs[0].codes[group * kWords + i],
+                                (Ints)pass.slabs[1].codes[group * kWords + i]};
+          PIM_UNROLL
+          for (int row = 0; row < Rows; ++row)
+            add_words<Run>(sums[row], shorts[row], i, codes, x[row * pass.stride].codes + part * GroupSize + 4 * i);
+        }
         PIM_UNROLL
         for (int i = 0; i < Rows * kVectors; ++i) {
-          const int row = i / kVectors, v = i % kVectors;
-          const Group& inputs = x[row * stride];
-          totals[row][v] += to_float((Bits)sums[row][v]) * (slabs[v].scales[group] * inputs.scale);
-          if constexpr (Run != 0)
-            totals[row][v] -= slabs[v].offsets[group] * inputs.sums[GroupSize == 32 ? 0 : 1 + part];
+          const Group& inputs = x[i / kVectors * pass.stride];
+          const Slab& slab = pass.slabs[i % kVectors];
+          const Vec dot = to_float((Bits)sums[i / kVectors][i % kVectors]),
+                    sum = splat(inputs.sums[GroupSize == 32 ? 0 : 1 + part]);
+          if constexpr (HasMin)
+            totals[i] = totals[i] + dot * (slab.scales[group] * inputs.scale) - slab.mins[group] * sum;
+          else
+            totals[i] += (dot * inputs.scale - pass.zero * sum) * slab.scales[group];
         }
       }
     }
     lookahead = ahead;
     PIM_UNROLL
-    for (int i = 0; i < Rows * kVectors; ++i)
-      store(out + i / kVectors * kTileColumns + i % kVectors * kLanes, totals[i / kVectors][i % kVectors]);
+    for (int i = 0; i < Rows * kVectors; ++i) store(result(i), totals[i]);
   }
 
   static void multiply(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
     Slab slabs[kVectors];
-    const int64_t stride = Rounded::groups(block.depth), apart = kWidth / Lookahead::kRuns * weights.stride;
-    const int passes = (block.rows + kRows - 1) / kRows, steps = passes * stride;
-    const int64_t blocks = (block.depth + format.weights - 1) / format.weights;
-    const int pace = (apart - kVectors * blocks * Lookahead::share_of(format.bytes) + steps - 1) / steps;
+    const int64_t stride = groups_in(block.depth), blocks = (block.depth + format.weights - 1) / format.weights;
+    const int passes = (block.rows + kRows - 1) / kRows;
+    const int64_t steps = passes * stride, due = kWidth / Lookahead::kRuns * weights.stride;
+    const int pace = (due - kVectors * blocks * Lookahead::share_of(format.bytes) + steps - 1) / steps;
     const auto* x = reinterpret_cast<const Group*>(block.words);
+    const int window = Lookahead::window(weights, kWidth);
+    Lookahead ahead;
     for (int column = 0; column < weights.columns; column += kWidth) {
+      ahead.turn(weights, column, window);
       const int left = weights.columns - column;
-      const void* next =
-          left > kWidth ? static_cast<const char*>(weights.at) + (column + kWidth) * weights.stride : weights.next;
-      Lookahead ahead{static_cast<const char*>(next), apart};
       float* out = left < kWidth ? work : tile + column;
       for (int64_t k = 0; k < block.depth; k += Slab::kDepth) {
         const int count = smaller(Slab::kDepth, block.depth - k);
         for (int v = 0; v < kVectors; ++v) format.fill(slabs[v], weights, column + v * kLanes, k, count, ahead);
-        for (int pass = 0, row = 0; pass < passes; ++pass) {
-          const int rows = smaller(kRows, block.rows - row);
-          add(rows, out + row * kTileColumns, slabs, x + row * stride + k / 32, stride, Rounded::groups(count), k == 0,
-              ahead, pace);
+        const Pass pass{slabs, stride, int(groups_in(count)), pace, float(format.zero), k == 0};
+        for (int number = 0, row = 0; number < passes; ++number) {
+          const int rows = (block.rows - row) / (passes - number);
+          add(rows, out + row * kTileColumns, x + row * stride + k / 32, pass, ahead);
           row += rows;
         }
       }
@@ -168,7 +130,55 @@ struct Integers {
   }
 };
 
-#endif
+// One row by one piece of kLanes columns. With no other row to share them, the codes never leave the registers.
+template <class F>
+struct IntoDot {
+  static constexpr int kGroups = F::kPiece / F::kGroup, kWords = F::kGroup / 4;
+  const Group* x;
+  Vec total, offsets;
+  // Once the format's code is inlined, all indices and counts are constants.
+  Vec scales[kGroups];
+  Ints sums[kGroups], shorts[kGroups];
+  int counts[kGroups];
+
+  PIM_INLINE void scale(int group, Vec factor) { scale(group, factor, factor); }
+  PIM_INLINE void scale(int group, Vec factor, Vec offset) {
+    const Group& inputs = x[group * F::kGroup / 32];
+    scales[group] = factor * inputs.scale, counts[group] = 0;
+    offsets += offset * inputs.sums[F::kGroup == 32 ? 0 : 1 + group % 2];
+  }
+
+  PIM_INLINE void codes(int index, Bits four) {
+    const int group = index / kWords;
+    const Ints one[] = {(Ints)four};
+    add_words<kRunOf<F>>(sums + group, shorts + group, counts[group], one, x[index / 8].codes + index % 8 * 4);
+    if (++counts[group] == kWords) total += to_float((Bits)sums[group]) * scales[group];
+  }
+};
+
+template <class F>
+void multiply_integers(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
+  const auto* start = static_cast<const uint8_t*>(weights.at);
+  const int whole = block.rows == 1 && block.depth % F::kWeights == 0 ? weights.columns / kLanes * kLanes : 0;
+  const int window = Lookahead::window(weights, kLanes);
+  Lookahead ahead;
+  for (int column = 0; column < whole; column += kLanes) {
+    ahead.turn(weights, column, window);
+    Vec total{}, offsets{};
+    const auto add = [&](Blocks in, int piece, uint64_t first) __attribute__((always_inline)) {
+      IntoDot<F> out;
+      out.x = reinterpret_cast<const Group*>(block.words) + first / 32, out.total = total, out.offsets = offsets;
+      F::unpack(in, out, piece);
+      total = out.total, offsets = out.offsets;
+    };
+    for_each_piece<F>(start + column * weights.stride, weights.stride, block.depth / F::kWeights, weights.detail, ahead,
+                      2, add);
+    store(tile + column, total - offsets * float(F::kZero ? F::kZero : 1));
+  }
+  weights.at = start + whole * weights.stride, weights.columns -= whole;
+  Integers<F::kGroup, kRunOf<F>, F::kZero == 0>::multiply(format, tile + whole, block, weights, work);
+}
 
 }  // namespace
 }  // namespace pim
+#endif

@@ -15,27 +15,12 @@ using Native = __m512i;
 using Native = __m256i;
 #endif
 
-PIM_INLINE Ints add_pairs(Ints shorts) { return PIM_X86(madd_epi16, (Native)shorts, (Native)(Ints{} + 0x10001)); }
-PIM_INLINE Ints multiply_bytes(Ints sizes, Ints inputs) {
-  return PIM_X86(maddubs_epi16, (Native)sizes, (Native)inputs);
-}
-
 // Adds the products of each lane's two 16-bit numbers.
 PIM_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
   return PIM_X86(dpwssd_epi32, (Native)sums, (Native)a, (Native)b);
 #else
   return sums + PIM_X86(madd_epi16, (Native)a, (Native)b);
-#endif
-}
-
-// The inputs, negated where the codes are negative. No input is -128.
-PIM_INLINE Ints with_signs(Ints inputs, Ints codes) {
-#if defined(__AVX512F__)
-  using Signed = int8_t __attribute__((vector_size(64)));
-  return (Ints)((Signed)codes < 0 ? -(Signed)inputs : (Signed)inputs);
-#else
-  return PIM_X86(sign_epi8, (Native)inputs, (Native)codes);
 #endif
 }
 

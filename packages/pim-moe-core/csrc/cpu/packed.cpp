@@ -12,18 +12,16 @@ namespace {
 
 template <class F>
 Format integers([[maybe_unused]] DType dtype) {
-  constexpr int kRun = run_for(F::kMost);
-  static_assert(kRun || F::kZero == 128);
   static_assert(Slab::kDepth / F::kWeights * F::kBytes <= Unpacker::kMostSlabBytes);
-  static constexpr Unpacker kFormat{unpack<F, !kRun>, F::kWeights, F::kBytes, F::kGroup, F::kZero, !kRun};
+  static constexpr Unpacker kFormat{unpack<F>, F::kWeights, F::kBytes, F::kGroup, F::kZero};
   Format format{[](auto... arguments) { expand_integers(kFormat, arguments...); }};
 #if defined(__AVX2__)
   // Whoever asks for float32 wants its precision.
   if (dtype == DType::kFloat32) return format;
   format.most_rows = kBlockRows;
-  format.method = {1, tile_stride, Rounded::packed_words,
-                   dtype == DType::kFloat16 ? Rounded::pack<Float16> : Rounded::pack<BFloat16>,
-                   [](auto... arguments) { Integers<F::kGroup, kRun>::multiply(kFormat, arguments...); }};
+  constexpr bool kInPairs = !kHasVnni && F::kMost > 128;
+  const auto pack = dtype == DType::kFloat16 ? round_rows<Float16, kInPairs> : round_rows<BFloat16, kInPairs>;
+  format.method = {1, tile_stride, rounded_words, pack, [](auto... given) { multiply_integers<F>(kFormat, given...); }};
 #endif
   return format;
 }

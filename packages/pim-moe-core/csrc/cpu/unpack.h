@@ -28,28 +28,44 @@ PIM_INLINE Bits times(Bits bits, uint32_t factor) {
   return bits * factor;
 }
 
-// Not by the CPU's own gather, which is slower on AMD, and on Intel since the fix for Downfall.
-PIM_INLINE Bits look_up(const uint32_t* table, Bits index) {
-#if defined(__AVX2__)
-  const auto one = [&](uint32_t at) { return _mm256_broadcast_ss(reinterpret_cast<const float*>(table + at)); };
-  const auto two = [&](uint32_t both) { return _mm256_blend_ps(one(both & 0xFFFF), one(both >> 16), 0xAA); };
-  const auto four = [&](uint64_t all) { return _mm256_blend_ps(two(all), two(all >> 32), 0xCC); };
-  __m256 eights[kLanes / 8];
-  PIM_UNROLL
-  for (int i = 0; i < kLanes / 8; ++i) {
-    const auto wide = load<__m256i>(reinterpret_cast<const char*>(&index) + 32 * i);
-    const __m256i narrow = _mm256_packus_epi32(wide, wide);
-    eights[i] = _mm256_blend_ps(four(narrow[0]), four(narrow[2]), 0xF0);
+// The indices all go to memory first, so that no load waits for the vector that names it. The CPU's own gather is
+// slower on AMD, and on Intel since the fix for Downfall.
+template <int Count>
+struct Patterns {
+  const uint32_t* grid;
+  Bits indices[Count];
+
+  PIM_INLINE explicit Patterns(const uint32_t* table) : grid(table) {}
+
+  PIM_INLINE void ask(int i, Bits index) {
+    indices[i] = index;
+    if (i == Count - 1) asm("" : "+m"(indices));
   }
+
+  PIM_INLINE Bits operator[](int i) const {
+#if defined(__AVX2__)
+    const auto one = [&](uint32_t at) __attribute__((always_inline)) {
+      return _mm256_broadcast_ss(reinterpret_cast<const float*>(grid + at));
+    };
+    const auto two = [&](int lane) __attribute__((always_inline)) {
+      uint64_t both = load<uint64_t>(reinterpret_cast<const char*>(indices + i) + 4 * lane);
+      asm("" : "+r"(both));
+      return _mm256_blend_ps(one(both), one(both >> 32), 0xAA);
+    };
+    const auto four = [&](int lane)
+                          __attribute__((always_inline)) { return _mm256_blend_ps(two(lane), two(lane + 2), 0xCC); };
+    const auto eight = [&](int lane)
+                           __attribute__((always_inline)) { return _mm256_blend_ps(four(lane), four(lane + 4), 0xF0); };
 #if defined(__AVX512F__)
-  return (Bits)_mm512_insertf32x8(_mm512_castps256_ps512(eights[0]), eights[1], 1);
+    return (Bits)_mm512_insertf32x8(_mm512_castps256_ps512(eight(0)), eight(8), 1);
 #else
-  return (Bits)eights[0];
+    return (Bits)eight(0);
 #endif
 #else
-  return Bits{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+    return Bits{grid[indices[i][0]], grid[indices[i][1]], grid[indices[i][2]], grid[indices[i][3]]};
 #endif
-}
+  }
+};
 
 // 16 bytes from each of the addresses that lie `stride` apart.
 PIM_INLINE Bits side_by_side(const uint8_t* at, [[maybe_unused]] int64_t stride) {
@@ -59,7 +75,10 @@ PIM_INLINE Bits side_by_side(const uint8_t* at, [[maybe_unused]] int64_t stride)
   for (int i = 1; i < 4; ++i) words = _mm512_mask_broadcast_i32x4(words, 0xF << 4 * i, load<__m128i>(at + i * stride));
   return (Bits)words;
 #elif defined(__AVX2__)
-  return (Bits)_mm256_set_m128i(load<__m128i>(at + stride), load<__m128i>(at));
+  // A broadcast is only a load and a blend runs anywhere, where an insertion would take the one unit that has it.
+  __m256i second = _mm256_broadcastsi128_si256(load<__m128i>(at + stride));
+  asm("" : "+x"(second));
+  return (Bits)_mm256_blend_epi32(_mm256_castsi128_si256(load<__m128i>(at)), second, 0xF0);
 #else
   return load<Bits>(at);
 #endif
@@ -90,7 +109,6 @@ PIM_INLINE Bits zip(Bits a, Bits b, std::integer_sequence<int, I...>) {
 #include "../../src/pim_moe_core/kernels/blocks.cuh"
 
 // One block of each of kLanes rows.
-template <class F>
 struct Blocks {
   const uint8_t* at;
   int64_t stride;
@@ -111,33 +129,44 @@ struct Blocks {
   PIM_INLINE Bits word(int offset) const { return offset < 12 ? quad(offset).at[0] : quad(offset - 12).at[3]; }
 };
 
-// Up to kDepth weights of kLanes rows. A weight is code * scale - offset.
+// Up to kDepth weights of kLanes rows.
 struct Slab {
   static constexpr int kDepth = 256;
   Bits codes[kDepth / 4];
-  Vec scales[kDepth / 16], offsets[kDepth / 16];
+  Vec scales[kDepth / 16], mins[kDepth / 16];
 };
 
-// With `Flip`, the codes' top bits are inverted, which makes signed bytes of those with a kZero of 128.
-template <class F, bool Flip>
 struct IntoSlab {
   Bits* words;
-  Vec *scales, *offsets;
+  Vec *scales, *mins;
 
-  PIM_INLINE void codes(int index, Bits four) { words[index] = Flip ? four ^ kOnes << 7 : four; }
-  PIM_INLINE void scale(int group, Vec scale, Vec min) { scales[group] = scale, offsets[group] = min; }
-  PIM_INLINE void scale(int group, Vec scale) {
-    scales[group] = scale;
-    if constexpr (!Flip) offsets[group] = scale * float(F::kZero);
-  }
+  PIM_INLINE void codes(int index, Bits four) { words[index] = four; }
+  PIM_INLINE void scale(int group, Vec scale) { scales[group] = scale; }
+  PIM_INLINE void scale(int group, Vec scale, Vec min) { scales[group] = scale, mins[group] = min; }
 };
 
 // Walks over the rows that come later. It must go on both while a slab is unpacked and while it is used, since a
 // burst of requests would fill the queue and then leave the memory idle.
 struct Lookahead {
   static constexpr int kRuns = 4;  // side by side, since one run alone is slower
-  const char* at;
-  int64_t apart;
+  const char* at = nullptr;
+  int64_t apart = 0;
+
+  // The rows that are fetched together, of which `strip` are used at once. Runs within one page are as slow as one.
+  static PIM_INLINE int window(const Weights& weights, int strip) {
+    int rows = strip;
+    while (rows < kTileColumns && (rows * weights.stride < 48 << 10 || kTileColumns % rows)) rows += strip;
+    return rows;
+  }
+
+  // Before the strip that starts at `row`.
+  PIM_INLINE void turn(const Weights& weights, int row, int window) {
+    if (row % window) return;
+    const bool is_last = row + window >= weights.columns;
+    at = is_last ? static_cast<const char*>(weights.next)
+                 : static_cast<const char*>(weights.at) + (row + window) * weights.stride;
+    apart = smaller(window, weights.columns - row) * weights.stride / kRuns;
+  }
 
   PIM_INLINE void step(int bytes) {
     for (int line = 0; line < bytes; line += 64) {
@@ -151,23 +180,34 @@ struct Lookahead {
   static constexpr int share_of(int block_bytes) { return block_bytes * kLanes / 2 / kRuns; }
 };
 
-template <class F, bool Flip>
-void unpack(Slab& slab, const uint8_t* at, int64_t stride, int blocks, int64_t grid, Lookahead& lookahead) {
+// Calls `body` with the reader of each piece of some blocks, the piece's number, and its first weight. Meanwhile it
+// fetches `shares` times the half that is due.
+template <class F, class Body>
+PIM_INLINE void for_each_piece(const uint8_t* at, int64_t stride, int64_t blocks, int64_t grid, Lookahead& lookahead,
+                               int shares, Body body) {
   Lookahead ahead = lookahead;
-  constexpr int kGroups = F::kWeights / F::kGroup;
-  for (int i = 0; i < (F::kWeights == Slab::kDepth ? 1 : blocks); ++i) {
-    ahead.step(Lookahead::share_of(F::kBytes));
-    IntoSlab<F, Flip> out{slab.codes + i * F::kWeights / 4, slab.scales + i * kGroups, slab.offsets + i * kGroups};
-    F::unpack(Blocks<F>{at + i * F::kBytes, stride, reinterpret_cast<const uint32_t*>(grid)}, out);
+  for (int64_t i = 0; i < blocks; ++i) {
+    ahead.step(shares * Lookahead::share_of(F::kBytes));
+    const Blocks in{at + i * F::kBytes, stride, reinterpret_cast<const uint32_t*>(grid)};
+    _Pragma("GCC unroll 1") for (int piece = 0; piece < F::kPieces; ++piece)
+        body(in, piece, i * F::kWeights + piece * F::kPiece);
   }
   lookahead = ahead;
+}
+
+template <class F>
+void unpack(Slab& slab, const uint8_t* at, int64_t stride, int blocks, int64_t grid, Lookahead& ahead) {
+  for_each_piece<F>(
+      at, stride, blocks, grid, ahead, 1, [&](auto in, int piece, uint64_t first) __attribute__((always_inline)) {
+        IntoSlab out{slab.codes + first / 4, slab.scales + first / F::kGroup, slab.mins + first / F::kGroup};
+        F::unpack(in, out, piece);
+      });
 }
 
 // What the shared loops know of a format.
 struct Unpacker {
   void (*unpack)(Slab&, const uint8_t* at, int64_t stride, int blocks, int64_t grid, Lookahead&);
   int weights, bytes, group, zero;
-  bool flips;
 
   int slab_bytes() const { return Slab::kDepth / weights * bytes; }
 

@@ -136,12 +136,13 @@ def test_every_packed_format(path):
     for format in EVERY_FORMAT:
         assert_expands_exactly(format)
         assert_product_is_exact(format, [1, 7], 37, 544)
+        assert_product_is_exact(format, [1, 7], 37, 512)
 
 
 @every_path
 def test_packed_blocks_of_every_size_and_their_gradients(path):
     for format in EVERY_LOOP:
-        assert_product_is_exact(format, [*range(14), 24, 25, 50], 33, 288)
+        assert_product_is_exact(format, [*range(14), 24, 25, 50], 33, 256)
     assert_layer_matches(("q4_k", "q6_k", "fp8"), (40, 256, 101, 2, 2), torch.bfloat16)
     gate = ClampedSwiGLU(1.5, 1.702, 1.0, interleaved=True)
     assert_layer_matches(("mxfp4",) * 3, (5, 64, 101, 2, 2), torch.float32, activation=gate)

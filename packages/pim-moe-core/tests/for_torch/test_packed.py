@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from packed_layers import (
     assert_product_is_exact,
     random_packed,
 )
-from pim_moe_core import cpu_paths, use_cpu_path
+from pim_moe_core import cpu_paths, scratch_bytes, use_cpu_path
 from pim_moe_core.torch import (
     QUANTIZED,
     ClampedSwiGLU,
@@ -66,26 +67,37 @@ def test_every_fp8_code(path):
     torch.testing.assert_close(found, codes.view(torch.float8_e4m3fn).float() * 0.3, rtol=0, atol=0, equal_nan=True)
 
 
+def test_every_fp8_code_in_a_product(path):
+    codes = torch.arange(256, dtype=torch.uint8).masked_fill(torch.arange(256) % 128 == 127, 0).view(2, 128)
+    found = linear(torch.eye(128, dtype=torch.bfloat16), from_codes("fp8", codes, torch.ones(2, 1), 128)).T.float()
+    values = codes.view(torch.float8_e4m3fn).float()
+    assert ((found - values).abs() <= (values.abs() < 1 / 8) / 64).all()
+
+
 @every_format
 def test_products_are_exact(format, path):
-    assert_product_is_exact(format, [1, 0, 2, 3, 7, 30], 117, 544)
+    for inputs in 544, 768:
+        assert_product_is_exact(format, [1, 0, 2, 3, 7, 30], 117, inputs)
 
 
 @pytest.mark.parametrize("format", EVERY_LOOP)
 @every_dtype
 def test_every_block_size(format, dtype, path):
-    assert_product_is_exact(format, [*range(34), 143, 144, 145], 19, 300 if dtype == torch.float16 else 288, dtype)
+    assert_product_is_exact(format, [*range(34), 143, 144, 145], 19, 300 if dtype == torch.float16 else 256, dtype)
+    assert_product_is_exact(format, [1, 9], 33, 13 * 1024, dtype)
 
 
-@pytest.mark.parametrize("format", ["int8", "q8_0", "q6_k", "q5_0", "q4_0", "iq4_nl"])
+@pytest.mark.parametrize("format", ["int8", "q8_0", "q6_k", "q5_0", "q5_1", "q4_0", "iq4_nl"])
 def test_the_largest_codes_by_the_largest_rows_do_not_saturate(format, path):
     like, _ = random_packed(format, 16, 256)
-    x = torch.tensor([[1.0] * 256, [-1.0] * 256], dtype=torch.bfloat16)
+    x = torch.tensor([[1.0] * 256, [-1.0] * 256, [1.0, 0.5] * 128], dtype=torch.bfloat16)
     for byte in 0x00, 0x7F, 0x80, 0xFF:
         data = torch.full_like(like.data, byte).view(16, 1 if format == "q6_k" else 8, -1)
         data[..., [-2, -1] if format == "q6_k" else [0, 1]] = torch.tensor([0, 0x3C], dtype=torch.uint8)
+        data[..., 2 : 2 + 2 * (format == "q5_1")] = 0
         packed = like.with_data(data.flatten(1))
-        assert_matches(linear(x, packed), x.double() @ packed.dequantize().double().T, torch.bfloat16)
+        for rows in x, x[:1]:
+            assert_matches(linear(rows, packed), rows.double() @ packed.dequantize().double().T, torch.bfloat16, 1)
 
 
 @pytest.mark.quick
@@ -185,6 +197,19 @@ def test_linear_takes_any_batch_and_works_under_autocast_and_compile():
         assert linear(x[:0], packed).shape == (0, 3, 24)
         with torch.autocast("cpu"):
             assert_matches(linear(x, packed, bias), expected.double(), torch.bfloat16)
+
+
+def test_a_tall_matrix_needs_little_scratch_on_the_way_back():
+    def run():
+        packed, values = random_packed("q8_0", 50_000, 32)
+        x, bias, before = torch.randn(3, 32, requires_grad=True), torch.randn(50_000), scratch_bytes()
+        y = linear(x, packed, bias)
+        assert_matches(y.detach(), x.detach().double() @ values.double().T + bias, torch.float32)
+        assert_matches(torch.autograd.grad(y.sum(), x)[0], values.double().sum(0).expand(3, -1), torch.float32)
+        return (scratch_bytes() - before) / torch.get_num_threads()
+
+    with ThreadPoolExecutor(1) as fresh:  # a thread has scratch of its own
+        assert fresh.submit(run).result() < 10 << 20
 
 
 @pytest.mark.parametrize(("format", "peer"), [("int4", "Q4_0"), ("int8", "Q8_0"), ("mxfp4", "MXFP4")])

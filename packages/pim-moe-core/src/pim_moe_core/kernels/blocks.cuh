@@ -7,10 +7,11 @@
 // lane. The includer defines PIM_INLINE, PIM_UNROLL, the word `Bits`, its float `Vec`, a `Quad` of four words, and:
 //   half(bits), as_float(bits), to_float(bits)   from a low fp16, from the very bits, and from a signed integer
 //   times(bits, factor)                          the product
-//   look_up(table, index)                        a word of a table in memory
+//   Patterns<N>(grid)                            N words of a table, each named by `ask(i, index)`, then read as [i]
 //   levels(nibbles, a, b, c, d)                  each byte replaced by that byte of four words
 // `in.quad(offset)` and `in.word(offset)` read at a byte offset, and `in.grid` is the format's table of patterns.
-// `out.codes(i, bits)` takes weights 4i to 4i + 3, and `out.scale(group, scale[, min])` a group's factors.
+// `out.codes(i, bits)` takes weights 4i to 4i + 3, and `out.scale(group, scale[, min])`, before them, a group's
+// factors.
 #pragma once
 
 constexpr unsigned kOnes = 0x01010101;
@@ -24,9 +25,12 @@ PIM_INLINE Bits spread(Bits word, int shift, int to) {
   return times(field(word, shift, 4), 0x204081u << to) & kOnes << to;
 }
 
-template <int Weights, int Bytes, int Group, int Zero, int Most>
+// A block whose code would be too long for the CPU's cache of instructions is unpacked in equal pieces. `unpack` gets
+// the piece's number, and counts weights and groups from the piece's start.
+template <int Weights, int Bytes, int Group, int Zero, int Most, int Pieces = 1>
 struct Layout {
   static constexpr int kWeights = Weights, kBytes = Bytes, kGroup = Group, kZero = Zero, kMost = Most;
+  static constexpr int kPieces = Pieces, kPiece = Weights / Pieces;
 };
 
 // What the codes of a nibble stand for, each raised by the format's kZero.
@@ -75,7 +79,7 @@ struct HalfE8M0 {
 template <class Scale, class Levels, int Zero, int Most>
 struct FourBits : Layout<32, Scale::kBytes + 16, 32, Zero, Most> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     out.scale(0, Scale::of(in.word(0)));
     nibbles<Levels>(in.quad(Scale::kBytes), out);
   }
@@ -84,7 +88,7 @@ struct FourBits : Layout<32, Scale::kBytes + 16, 32, Zero, Most> {
 template <class Scale>
 struct EightBits : Layout<32, Scale::kBytes + 32, 32, 128, 255> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     out.scale(0, Scale::of(in.word(0)));
     PIM_UNROLL
     for (int part = 0; part < 2; ++part) {
@@ -99,7 +103,7 @@ struct EightBits : Layout<32, Scale::kBytes + 32, 32, 128, 255> {
 template <int Width, bool Adds>
 struct Legacy : Layout<32, 2 + 2 * Adds + 4 * Width, 32, Adds ? 0 : 1 << (Width - 1), (1 << Width) - 1> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     const Bits head = in.word(0), fifth = Width == 5 ? in.word(2 + 2 * Adds) : Bits{};
     if constexpr (Adds)
       out.scale(0, half(head), -half(head >> 16));
@@ -115,7 +119,7 @@ struct Legacy : Layout<32, 2 + 2 * Adds + 4 * Width, 32, Adds ? 0 : 1 << (Width 
 template <int Width>
 struct WithMins : Layout<256, 16 + 32 * Width, 32, 0, (1 << Width) - 1> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     const Quad head = in.quad(0);
     const Vec d = half(head.at[0]), d_min = half(head.at[0] >> 16);
     PIM_UNROLL
@@ -129,6 +133,7 @@ struct WithMins : Layout<256, 16 + 32 * Width, 32, 0, (1 << Width) - 1> {
         out.scale(4 * part + i, d * to_float(field(factors[0], 8 * i, 6)),
                   d_min * to_float(field(factors[1], 8 * i, 6)));
     }
+    PIM_UNROLL
     for (int part = 0; part < 2; ++part) {
       const Quad fifth = Width == 5 ? in.quad(16 + 16 * part) : Quad{};
       PIM_UNROLL
@@ -147,11 +152,12 @@ struct WithMins : Layout<256, 16 + 32 * Width, 32, 0, (1 << Width) - 1> {
 
 struct Q6_K : Layout<256, 210, 16, 32, 63> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     const Quad scales = in.quad(192);
     const Vec d = half(in.word(206) >> 16);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) out.scale(i, d * to_float((field(scales.at[i / 4], i % 4 * 8, 8) ^ 128) - 128));
+    PIM_UNROLL
     for (int part = 0; part < 4; ++part) {
       const int side = part / 2, at = part % 2 * 16;
       const Quad high = in.quad(128 + 32 * side + at);
@@ -172,6 +178,7 @@ struct Q6_K : Layout<256, 210, 16, 32, 63> {
 // The bit pairs of Q2_K and Q3_K, which start at `start`. Q3_K has its third bits before them.
 template <bool HasThird, class In, class Out>
 PIM_INLINE void bit_pairs(const In& in, Out& out, int start) {
+  PIM_UNROLL
   for (int part = 0; part < 4; ++part) {
     const int side = part / 2, at = part % 2 * 16;
     const Quad low = in.quad(start + 16 * part), third = HasThird ? in.quad(at) : Quad{};
@@ -184,7 +191,7 @@ PIM_INLINE void bit_pairs(const In& in, Out& out, int start) {
 
 struct Q2_K : Layout<256, 84, 16, 0, 3> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     const Quad factors = in.quad(0);
     const Bits tail = in.word(80);
     const Vec d = half(tail), d_min = half(tail >> 16);
@@ -198,7 +205,7 @@ struct Q2_K : Layout<256, 84, 16, 0, 3> {
 
 struct Q3_K : Layout<256, 110, 16, 4, 7> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     const Quad tail = in.quad(92);  // the scales are its last three words
     const Vec d = half(in.word(106) >> 16);
     PIM_UNROLL
@@ -212,9 +219,10 @@ struct Q3_K : Layout<256, 110, 16, 4, 7> {
 
 struct IQ4_XS : Layout<256, 136, 32, 128, 241> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int) {
     const Quad head = in.quad(0);
     const Vec d = half(head.at[0]);
+    PIM_UNROLL
     for (int group = 0; group < 8; ++group) {
       const Bits six = field(head.at[1], 4 * group, 4) | field(head.at[0], 16 + 2 * group, 2) << 4;
       out.scale(group, d * to_float(six - 32));
@@ -254,95 +262,91 @@ PIM_INLINE void eight_signed(Out& out, int first, Bits pattern, Bits signs, int 
 
 PIM_INLINE Vec odd_multiple(Vec unit, Bits count) { return unit * to_float(2 * count + 1); }
 
-struct IQ2_XXS : Layout<256, 66, 32, 43, 86> {
+struct IQ2_XXS : Layout<256, 66, 32, 43, 86, 4> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec unit = half(in.word(0)) * 0.125f;
-    for (int pair = 0; pair < 4; ++pair) {
-      const Quad two = in.quad(2 + 16 * pair);
+    const Quad two = in.quad(2 + 16 * piece);
+    Patterns<8> patterns(in.grid);
+    PIM_UNROLL
+    for (int i = 0; i < 8; ++i) patterns.ask(i, field(two.at[i / 4 * 2], i % 4 * 8, 8));
+    PIM_UNROLL
+    for (int group = 0; group < 2; ++group) {
+      const Bits rest = two.at[2 * group + 1], signs = signs_of_group(rest);
+      out.scale(group, odd_multiple(unit, rest >> 28));
       PIM_UNROLL
-      for (int odd = 0; odd < 2; ++odd) {
-        const int group = 2 * pair + odd;
-        const Bits rest = two.at[2 * odd + 1], signs = signs_of_group(rest);
-        out.scale(group, odd_multiple(unit, rest >> 28));
-        PIM_UNROLL
-        for (int i = 0; i < 4; ++i)
-          eight_signed(out, 8 * group + 2 * i, look_up(in.grid, field(two.at[2 * odd], 8 * i, 8)), signs, 8 * i);
-      }
+      for (int i = 0; i < 4; ++i) eight_signed(out, 8 * group + 2 * i, patterns[4 * group + i], signs, 8 * i);
     }
   }
 };
 
-// The last 8 bytes of IQ2_XS and IQ2_S.
-template <class In, class Out>
-PIM_INLINE void sixteen_scales(const In& in, Out& out, int block_bytes) {
-  const Vec unit = half(in.word(0)) * 0.125f;
-  const Quad tail = in.quad(block_bytes - 16);
-  PIM_UNROLL
-  for (int i = 0; i < 16; ++i) out.scale(i, odd_multiple(unit, field(tail.at[2 + i / 8], i % 8 * 4, 4)));
-}
-
-struct IQ2_XS : Layout<256, 74, 16, 43, 86> {
+struct IQ2_XS : Layout<256, 74, 16, 43, 86, 4> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
-    sixteen_scales(in, out, kBytes);
-    for (int part = 0; part < 4; ++part) {
-      const Quad eight = in.quad(2 + 16 * part);
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
+    const Vec unit = half(in.word(0)) * 0.125f;
+    const Bits scales = in.quad(52 + 2 * piece).at[3] >> 16;
+    const Quad eight = in.quad(2 + 16 * piece);
+    Patterns<8> patterns(in.grid);
+    PIM_UNROLL
+    for (int i = 0; i < 8; ++i) patterns.ask(i, field(eight.at[i / 2], i % 2 * 16, 9));
+    PIM_UNROLL
+    for (int group = 0; group < 4; ++group) {
+      const Bits signs = with_parity(eight.at[group] >> 9 & 0x7F007F);
+      out.scale(group, odd_multiple(unit, field(scales, 4 * group, 4)));
       PIM_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const Bits two = eight.at[i / 2], signs = with_parity(two >> 9 & 0x7F007F);
-        eight_signed(out, 16 * part + 2 * i, look_up(in.grid, field(two, i % 2 * 16, 9)), signs, i % 2 * 16);
-      }
+      for (int i = 0; i < 2; ++i) eight_signed(out, 4 * group + 2 * i, patterns[2 * group + i], signs, 16 * i);
     }
   }
 };
 
-struct IQ2_S : Layout<256, 82, 16, 43, 86> {
+struct IQ2_S : Layout<256, 82, 16, 43, 86, 2> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
-    sixteen_scales(in, out, kBytes);
-    for (int side = 0; side < 2; ++side) {
-      const Quad low = in.quad(2 + 16 * side), signs = in.quad(34 + 16 * side);
-      const Bits high = in.word(66 + 4 * side);
-      PIM_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        const Bits index = field(low.at[i / 4], i % 4 * 8, 8) | field(high, 2 * i, 2) << 8;
-        eight_signed(out, 32 * side + 2 * i, look_up(in.grid, index), signs.at[i / 4], i % 4 * 8);
-      }
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
+    const Vec unit = half(in.word(0)) * 0.125f;
+    const Quad low = in.quad(2 + 16 * piece), signs = in.quad(34 + 16 * piece), tail = in.quad(62 + 4 * piece);
+    Patterns<16> patterns(in.grid);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(tail.at[1], 2 * i, 2) << 8);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      if (i % 2 == 0) out.scale(i / 2, odd_multiple(unit, field(tail.at[3], 2 * i, 4)));
+      eight_signed(out, 2 * i, patterns[i], signs.at[i / 4], i % 4 * 8);
     }
   }
 };
 
-struct IQ3_XXS : Layout<256, 98, 32, 62, 124> {
+struct IQ3_XXS : Layout<256, 98, 32, 62, 124, 4> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec unit = half(in.word(0)) * 0.25f;
-    for (int group = 0; group < 8; ++group) {
-      const Bits rest = in.word(66 + 4 * group), signs = signs_of_group(rest);
-      const Quad indices = in.quad(2 + 8 * group);
+    const Quad indices = in.quad(2 + 16 * piece), rests = in.quad(58 + 8 * piece);
+    Patterns<16> patterns(in.grid);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) patterns.ask(i, field(indices.at[i / 4], i % 4 * 8, 8));
+    PIM_UNROLL
+    for (int group = 0; group < 2; ++group) {
+      const Bits rest = rests.at[2 + group], signs = signs_of_group(rest);
       out.scale(group, odd_multiple(unit, rest >> 28));
       PIM_UNROLL
       for (int i = 0; i < 8; ++i)
-        out.codes(8 * group + i,
-                  Sizes3::of(look_up(in.grid, field(indices.at[i / 4], i % 4 * 8, 8)) | spread(signs, 4 * i, 3)));
+        out.codes(8 * group + i, Sizes3::of(patterns[8 * group + i] | spread(signs, 4 * i, 3)));
     }
   }
 };
 
-struct IQ3_S : Layout<256, 110, 32, 15, 30> {
+struct IQ3_S : Layout<256, 110, 32, 15, 30, 4> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec d = half(in.word(0));
-    const Bits scales = in.word(106);
-    for (int group = 0; group < 8; ++group) {
-      const Bits signs = in.word(74 + 4 * group), high = in.word(66 + group);
-      const Quad low = in.quad(2 + 8 * group);
-      out.scale(group, odd_multiple(d, field(scales, 4 * group, 4)));
-      PIM_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const Bits index = field(low.at[i / 4], i % 4 * 8, 8) | field(high, i, 1) << 8;
-        out.codes(8 * group + i, OddSizes::of(look_up(in.grid, index) | spread(signs, 4 * i, 3)));
-      }
+    const Quad low = in.quad(2 + 16 * piece), signs = in.quad(66 + 8 * piece);
+    const Bits high = in.quad(66 + 2 * piece).at[0], scales = in.quad(91 + piece).at[3] >> 24;
+    Patterns<16> patterns(in.grid);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(high, i, 1) << 8);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      if (i % 8 == 0) out.scale(i / 8, odd_multiple(d, field(scales, i / 2, 4)));
+      out.codes(i, OddSizes::of(patterns[i] | spread(signs.at[2 + i / 8], i % 8 * 4, 3)));
     }
   }
 };
@@ -355,45 +359,41 @@ PIM_INLINE void eight_shifted(Out& out, int first, Bits pattern, Bits lowers) {
   out.codes(first + 1, of_bytes(pattern, 4, 4) << 3 | shift);
 }
 
-struct IQ1_S : Layout<256, 50, 32, 9, 18> {
+struct IQ1_S : Layout<256, 50, 32, 9, 18, 2> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec unit = half(in.word(0)) * 0.125f;
-    for (int pair = 0; pair < 4; ++pair) {
-      const Quad low = in.quad(2 + 8 * pair);
-      const Bits two = in.word(34 + 4 * pair);
+    const Quad low = in.quad(2 + 16 * piece), rests = in.quad(26 + 8 * piece);
+    Patterns<16> patterns(in.grid);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i)
+      patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(rests.at[2 + i / 8], i / 4 % 2 * 16 + i % 4 * 3, 3)
+                                                               << 8);
+    PIM_UNROLL
+    for (int group = 0; group < 4; ++group) {
+      const Bits rest = rests.at[2 + group / 2] >> group % 2 * 16;
+      out.scale(group, odd_multiple(unit, field(rest, 12, 3)));
       PIM_UNROLL
-      for (int odd = 0; odd < 2; ++odd) {
-        const int group = 2 * pair + odd, at = 16 * odd;
-        out.scale(group, odd_multiple(unit, field(two, at + 12, 3)));
-        PIM_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const Bits index = field(low.at[odd], 8 * i, 8) | field(two, at + 3 * i, 3) << 8;
-          eight_shifted(out, 8 * group + 2 * i, look_up(in.grid, index), field(two, at + 15, 1));
-        }
-      }
+      for (int i = 0; i < 4; ++i) eight_shifted(out, 8 * group + 2 * i, patterns[4 * group + i], field(rest, 15, 1));
     }
   }
 };
 
-struct IQ1_M : Layout<256, 56, 16, 9, 18> {
+struct IQ1_M : Layout<256, 56, 16, 9, 18, 2> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out) {
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     // The last four 16-bit numbers each hold four scales, under a quarter of the fp16.
-    const Quad tail = in.quad(40);
-    const Bits first = tail.at[2], last = tail.at[3];
+    const Quad tail = in.quad(40), low = in.quad(16 * piece), high = in.quad(32 + 8 * piece);
+    const Bits first = tail.at[2], last = tail.at[3], scales = piece ? last : first;
     const Vec unit = half(field(first, 12, 4) | first >> 28 << 4 | field(last, 12, 4) << 8 | last >> 28 << 12) * 0.125f;
+    Patterns<16> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i)
-      out.scale(i, odd_multiple(unit, field(tail.at[2 + i / 8], i / 4 % 2 * 16 + i % 4 * 3, 3)));
-    for (int part = 0; part < 4; ++part) {
-      const Quad low = in.quad(8 * part);
-      const Bits high = in.word(32 + 4 * part);
-      PIM_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const Bits index = field(low.at[i / 4], i % 4 * 8, 8) | field(high, 4 * i, 3) << 8;
-        eight_shifted(out, 16 * part + 2 * i, look_up(in.grid, index), field(high, 4 * i + 3, 1));
-      }
+      patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(high.at[i / 8], i % 8 * 4, 3) << 8);
+    PIM_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      if (i % 2 == 0) out.scale(i / 2, odd_multiple(unit, field(scales, i / 8 * 16 + i / 2 % 4 * 3, 3)));
+      eight_shifted(out, 2 * i, patterns[i], field(high.at[i / 8], i % 8 * 4 + 3, 1));
     }
   }
 };

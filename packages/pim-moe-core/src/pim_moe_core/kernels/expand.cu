@@ -17,7 +17,16 @@ PIM_INLINE Vec half(Bits bits) { return half_to_float(bits & 0xFFFF); }
 PIM_INLINE Vec as_float(Bits bits) { return __uint_as_float(bits); }
 PIM_INLINE Vec to_float(Bits bits) { return int(bits); }
 PIM_INLINE Bits times(Bits bits, Bits factor) { return bits * factor; }
-PIM_INLINE Bits look_up(const Bits* table, Bits index) { return table[index]; }
+
+template <int Count>
+struct Patterns {
+  const Bits* grid;
+  Bits found[Count];
+
+  __device__ explicit Patterns(const Bits* table) : grid(table) {}
+  __device__ void ask(int i, Bits index) { found[i] = grid[index]; }
+  __device__ Bits operator[](int i) const { return found[i]; }
+};
 
 PIM_INLINE Bits levels(Bits nibbles, Bits a, Bits b, Bits c, Bits d) {
   Bits found = 0;
@@ -50,7 +59,7 @@ struct Block {
 struct Writer {
   Element* out;
   int64 left;
-  float scales[Format::kWeights / Format::kGroup], mins[Format::kWeights / Format::kGroup];
+  float scales[Format::kPiece / Format::kGroup], mins[Format::kPiece / Format::kGroup];
 
   __device__ void scale(int group, float factor, float min = 0) { scales[group] = factor, mins[group] = min; }
 
@@ -70,7 +79,9 @@ extern "C" __global__ void expand(Element* out, const unsigned char* packed, con
                                   int64 depth, int64 stride, int64 out_stride) {
   const int64 blocks = (depth + Format::kWeights - 1) / Format::kWeights;
   const int64 task = int64{blockIdx.x} * blockDim.x + threadIdx.x, row = task / blocks, block = task % blocks;
-  if (row >= rows) return;
-  Writer writer{out + row * out_stride + block * Format::kWeights, depth - block * Format::kWeights, {}, {}};
-  Format::unpack(Block{packed + row * stride + block * Format::kBytes, grid}, writer);
+  for (int piece = 0; piece < Format::kPieces && row < rows; ++piece) {
+    const int64 first = block * Format::kWeights + piece * Format::kPiece;
+    Writer writer{out + row * out_stride + first, depth - first, {}, {}};
+    Format::unpack(Block{packed + row * stride + block * Format::kBytes, grid}, writer, piece);
+  }
 }

@@ -16,6 +16,7 @@ from pim_moe_core.torch._route import Route
 
 Stacks: TypeAlias = Tensor | Sequence[Tensor]
 Matrices: TypeAlias = Stacks | Packed | Sequence[Packed]
+_BAND_ROWS = 8192
 
 
 def moe(
@@ -91,7 +92,12 @@ def linear(x: Tensor, matrix: Packed, bias: Tensor | None = None) -> Tensor:
     if gpu.is_gpu(x.device) or _is_recorded(x, bias):
         rows = x.reshape(-1, inputs)
         routed = route(rows.new_zeros(rows.shape[0], 1, dtype=torch.int64), 1)
-        return matmul(rows, routed, matrix[None], None if bias is None else bias[None]).view(*x.shape[:-1], outputs)
+        # In bands, since the way back, and a GPU, need room for all of a product's rows.
+        whole = matrix.transposed or len(matrix.parts) > 1
+        bands = [matrix] if whole else [matrix.with_data(data) for data in matrix.data.split(_BAND_ROWS)]
+        biases = [None] * len(bands) if bias is None else bias[None].split(bands[0].shape[0], 1)
+        parts = [matmul(rows, routed, band[None], each) for band, each in zip(bands, biases, strict=True)]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).view(*x.shape[:-1], outputs)
     dtype = _autocast_dtype(x) or x.dtype
     return _cpu.linear(_plain(x, dtype), matrix, None if bias is None else _plain(bias, dtype))
 

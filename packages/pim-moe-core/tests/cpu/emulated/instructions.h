@@ -133,7 +133,6 @@ inline __m256i to_bf16(__m512 values) {
 #endif
 #define PIM_EMULATED
 #define IN_HALVES(name, ...) emulated::in_halves([](auto... halves) { return _mm256_##name(halves...); }, __VA_ARGS__)
-#define _mm512_abs_epi8(...) IN_HALVES(abs_epi8, __VA_ARGS__)
 #define _mm512_add_epi16(...) IN_HALVES(add_epi16, __VA_ARGS__)
 #define _mm512_madd_epi16(...) IN_HALVES(madd_epi16, __VA_ARGS__)
 #define _mm512_maddubs_epi16(...) IN_HALVES(maddubs_epi16, __VA_ARGS__)
