@@ -74,8 +74,8 @@ def assert_product_is_exact(format, counts, outputs, inputs, dtype=torch.bfloat1
     torch.manual_seed(inputs)
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[:, None]
     packed, values = random_packed(format, len(counts), outputs, inputs)
-    x = torch.randint(-63, 64, (len(ids), inputs))
-    x[::3] = 63  # as near to an overflow of 16 bits as codes of a byte can come
+    x = torch.randint(-55, 56, (len(ids), inputs))
+    x[::3] = 55  # as near to an overflow of 16 bits as rows can come with their step unchanged
     x[:, ::32], x[:, 1::32] = 127, 0
     x = (x * 2.0 ** torch.randint(-9, -4, (len(ids), inputs // 32 + 1)).repeat_interleave(32, 1)[:, :inputs]).to(dtype)
     found = up(x, route(ids, len(counts)), packed).double()

@@ -7,6 +7,9 @@
 namespace pim {
 namespace {
 
+// The weights of a row that are expanded at once.
+constexpr int kExpanded = 256;
+
 PIM_INLINE Ints widen_bytes(const uint8_t* from) {
 #if defined(__AVX512F__)
   return (Ints)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from));
@@ -38,13 +41,13 @@ PIM_INLINE void scale_row(float* out, const uint8_t* codes, const Slab& slab, in
 void expand_integers(const Unpacker& format, Target target, Weights weights, int64_t depth, int64_t first,
                      int64_t count) {
   Slab slab;
-  alignas(64) uint8_t codes[kLanes][Slab::kDepth];
-  alignas(64) float values[Slab::kDepth];
+  alignas(64) uint8_t codes[kLanes][kExpanded];
+  alignas(64) float values[kExpanded];
   for (int row = 0; row < weights.columns; row += kLanes)
-    for (int64_t k = first / Slab::kDepth * Slab::kDepth; k < first + count; k += Slab::kDepth) {
-      const int from = first > k ? first - k : 0, to = smaller(Slab::kDepth, first + count - k);
+    for (int64_t k = first / kExpanded * kExpanded; k < first + count; k += kExpanded) {
+      const int from = first > k ? first - k : 0, to = smaller(kExpanded, first + count - k);
       Lookahead idle{reinterpret_cast<const char*>(&slab)};  // a range of columns is fetched row by row, below
-      format.fill(slab, weights, row, k, smaller(Slab::kDepth, depth - k), idle);
+      format.fill(slab, weights, row, k, smaller(kExpanded, depth - k), idle);
       for (int word = from / 4 / kLanes * kLanes; word * 4 < to; word += kLanes) {
         Vec square[kLanes];
         PIM_UNROLL
@@ -58,7 +61,7 @@ void expand_integers(const Unpacker& format, Target target, Weights weights, int
                              : weights.next;
       const auto* ahead = static_cast<const uint8_t*>(next) + k / format.weights * format.bytes;
       for (int lane = 0; lane < smaller(kLanes, weights.columns - row); ++lane) {
-        fetch(ahead + lane * weights.stride, format.slab_bytes());
+        fetch(ahead + lane * weights.stride, kExpanded / format.weights * format.bytes);
         const auto scale = format.group == 32 ? format.zero ? scale_row<32, false> : scale_row<32, true>
                            : format.zero      ? scale_row<16, false>
                                               : scale_row<16, true>;
@@ -71,10 +74,10 @@ void expand_integers(const Unpacker& format, Target target, Weights weights, int
 // One half of a joined matrix may be in an ordinary dtype.
 template <class F>
 void expand_floats(Target target, Weights weights, int64_t, int64_t first, int64_t count) {
-  alignas(64) float values[Slab::kDepth];
+  alignas(64) float values[kExpanded];
   for (int row = 0; row < weights.columns; ++row)
-    for (int64_t k = 0; k < count; k += Slab::kDepth) {
-      const int some = smaller(Slab::kDepth, count - k);
+    for (int64_t k = 0; k < count; k += kExpanded) {
+      const int some = smaller(kExpanded, count - k);
       const char* from = static_cast<const char*>(weights.at) + row * weights.stride;
       widen<F>(values, from + (first + k) * sizeof(typename F::Element), some);
       target.put(row, k, values, some);

@@ -31,12 +31,12 @@ struct Fp8 {
   }
 
   static void expand(Target target, Weights weights, int64_t depth, int64_t first, int64_t count) {
-    alignas(64) float values[Slab::kDepth + kStep];
+    alignas(64) float values[kExpanded + kStep];
     const int64_t width = weights.detail;
     for (int row = 0; row < weights.columns; ++row) {
       const auto* at = static_cast<const uint8_t*>(weights.at) + row * weights.stride;
-      for (int64_t start = first; start < first + count; start += Slab::kDepth) {
-        const int64_t end = smaller(start + Slab::kDepth, first + count);
+      for (int64_t start = first; start < first + count; start += kExpanded) {
+        const int64_t end = smaller(start + kExpanded, first + count);
         fetch(at + 4 * weights.stride + start, end - start);
         for (int64_t k = start, block = start / width; k < end; k = ++block * width) {
           const float factor = scale(at, depth, block);
@@ -63,7 +63,7 @@ struct Fp8 {
 // Products in 16-bit integers, which multiply twice as fast as floats. A weight counts in 64ths, so only codes below
 // 1/8 are rounded, where the largest is 448. Each 128 inputs are rounded to 13 bits. Rows lie as stream.h packs them.
 struct Fp8Dots {
-  static constexpr int kGroup = 128, kStep = 4 * kLanes, kRows = kLanes == 16 ? 12 : 7;
+  static constexpr int kGroup = 128, kStep = 4 * kLanes, kRows = 12;
   // So that the rounded inputs of one pass stay in L1.
   static constexpr int kMostGroups = 96;
 

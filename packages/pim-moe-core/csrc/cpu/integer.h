@@ -14,12 +14,14 @@ constexpr bool kHasVnni = true;
 constexpr bool kHasVnni = false;
 #endif
 
-// How many of vpmaddubsw's results a 16-bit lane can add up, for this format's codes.
 template <class F>
-constexpr int kRunOf = kHasVnni || F::kMost <= 16 ? F::kGroup / 4
-                       : F::kMost <= 32           ? 4
-                       : F::kMost <= 64           ? 2
-                                                  : 1;
+constexpr Room kRoomOf = kHasVnni         ? Room::kAny
+                         : F::kMost > 128 ? Room::kPairs
+                                          : Room::kSums;
+
+// The words that a 16-bit lane adds up: those of a whole group, or just one.
+template <class F>
+constexpr int kRunOf = kHasVnni || F::kMost * F::kGroup <= 1008 ? F::kGroup / 4 : 1;
 
 // Adds the products of a group's word number `i`, for N vectors. They go through `shorts`, in runs of `Run`.
 template <int Run, int N>
@@ -46,7 +48,7 @@ PIM_INLINE void add_words(Ints* sums, [[maybe_unused]] Ints* shorts, int i, cons
 template <int GroupSize, int Run, bool HasMin>
 struct Integers {
   static constexpr int kVectors = 2, kWidth = kVectors * kLanes, kWords = GroupSize / 4;
-  static constexpr int kRows = kLanes == 16 ? 6 : Run == 1 || Run == kWords ? 5 : 4;
+  static constexpr int kRows = kLanes == 16 ? 6 : 5;
 
   // Some rows by one slab of each vector.
   struct Pass {

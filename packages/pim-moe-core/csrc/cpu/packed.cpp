@@ -19,8 +19,7 @@ Format integers([[maybe_unused]] DType dtype) {
   // Whoever asks for float32 wants its precision.
   if (dtype == DType::kFloat32) return format;
   format.most_rows = kBlockRows;
-  constexpr bool kInPairs = !kHasVnni && F::kMost > 128;
-  const auto pack = dtype == DType::kFloat16 ? round_rows<Float16, kInPairs> : round_rows<BFloat16, kInPairs>;
+  const auto pack = dtype == DType::kFloat16 ? round_rows<Float16, kRoomOf<F>> : round_rows<BFloat16, kRoomOf<F>>;
   format.method = {1, tile_stride, rounded_words, pack, [](auto... given) { multiply_integers<F>(kFormat, given...); }};
 #endif
   return format;

@@ -21,16 +21,37 @@ PIM_INLINE int64_t groups_in(int64_t depth) { return (depth + 31) / 32; }
 
 int64_t rounded_words(int rows, int64_t depth) { return rows * groups_in(depth) * sizeof(Group) / 4; }
 
-// vpmaddubsw adds two neighbours' products in 16 bits. With `InPairs` their sum too stays within 128, so that codes of
-// a whole byte cannot saturate it. That makes the step about a quarter longer, and saves a third of the instructions.
-template <bool InPairs>
+// Without VNNI, products are added in 16 bits: a lane takes two neighbours of each word. The step of a group is chosen
+// so that no lane can overflow, whatever the codes of the weights.
+enum class Room {
+  kAny,
+  // For codes up to 63 over 16 inputs, and up to 31 over 32. Only rows of nearly one value get a longer step.
+  kSums,
+  // For codes of a whole byte over one word. That makes the step about a quarter longer, and saves the signs' work.
+  kPairs,
+};
+
+template <Room room>
 PIM_INLINE void round_group(Group& group, float (&values)[48]) {
-  if constexpr (InPairs) {
-    PIM_UNROLL
-    for (int i = 0; i < 2; ++i)
-      store(values + 32 + 8 * i, _mm256_hadd_ps(load<__m256>(values + 16 * i), load<__m256>(values + 16 * i + 8)));
+  if constexpr (room != Room::kAny) {
+    const auto eight = [&](int i) { return load<__m256>(values + 8 * i); };
+    const auto size = [](__m256 of) { return _mm256_andnot_ps(_mm256_set1_ps(-0.f), of); };
+    __m256 pairs[2], sizes[2];
+    for (int i = 0; i < 2; ++i) {
+      pairs[i] = _mm256_hadd_ps(eight(2 * i), eight(2 * i + 1));
+      sizes[i] = _mm256_hadd_ps(size(eight(2 * i)), size(eight(2 * i + 1)));
+    }
+    // The two lanes of each half of the group.
+    const auto lanes = [](const __m256(&of)[2]) {
+      const __m256 folded = _mm256_shuffle_ps(of[0], of[1], 0x44) + _mm256_shuffle_ps(of[0], of[1], 0xEE);
+      return folded + _mm256_permute2f128_ps(folded, folded, 1);
+    };
+    // Twice the larger of the positive and the negative inputs' sum, which before rounding may be 516.
+    const __m256 worst = (lanes(sizes) + size(lanes(pairs))) * (127.f / 2 / 516);
+    store(values + 32, room == Room::kPairs ? pairs[0] : worst);
+    store(values + 40, room == Room::kPairs ? pairs[1] : worst);
   }
-  const __m256 largest = largest_size<InPairs ? 48 : 32>(values);
+  const __m256 largest = largest_size<room == Room::kAny ? 32 : 48>(values);
   const __m256 inverse = 127.f / _mm256_max_ps(largest, _mm256_set1_ps(0x1p-120f));
   __m256i codes[4];
   PIM_UNROLL
@@ -44,7 +65,7 @@ PIM_INLINE void round_group(Group& group, float (&values)[48]) {
   store(&group.scale, _mm_cvtepi32_ps(_mm_setr_epi32(1, low + high, low, high)) * (largest[0] * (1.f / 127)));
 }
 
-template <class F, bool InPairs>
+template <class F, Room room>
 void round_rows(Packed block, const void* const* rows, int64_t first, int64_t count) {
   for (int row = 0; row < block.rows; ++row) {
     Group* to = reinterpret_cast<Group*>(block.words) + row * groups_in(block.depth) + first / 32;
@@ -54,7 +75,7 @@ void round_rows(Packed block, const void* const* rows, int64_t first, int64_t co
       PIM_UNROLL
       for (int i = 0; i < 32; i += kLanes)
         store(values + i, k + i < count ? words_within<F>(from + k + i, count - k - i) : Vec{});
-      round_group<InPairs>(*to++, values);
+      round_group<room>(*to++, values);
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include "../kernels.h"
 #include "formats.h"
+#include "integer_ops.h"
 
 namespace pim {
 namespace {
@@ -99,6 +100,15 @@ PIM_INLINE Bits levels(Bits nibbles, uint32_t a, uint32_t b, uint32_t c, uint32_
 #endif
 }
 
+PIM_INLINE Bits byte_of(Bits word, int number) {
+#if defined(__AVX2__)
+  Bits picks;
+  for (int i = 0; i < kLanes; ++i) picks[i] = 0x80808000 | (i % 4 * 4 + number);
+  if (number == 1 || number == 2) return (Bits)PIM_X86(shuffle_epi8, (Native)word, (Native)picks);
+#endif
+  return number == 3 ? word >> 24 : word >> 8 * number & 255;
+}
+
 // Within each four lanes, the runs of `Run` lanes from the low or the high halves of a and b, in turn.
 template <int Run, bool High, int... I>
 PIM_INLINE Bits zip(Bits a, Bits b, std::integer_sequence<int, I...>) {
@@ -131,7 +141,7 @@ struct Blocks {
 
 // Up to kDepth weights of kLanes rows.
 struct Slab {
-  static constexpr int kDepth = 256;
+  static constexpr int kDepth = kLanes == 16 ? 256 : 512;
   Bits codes[kDepth / 4];
   Vec scales[kDepth / 16], mins[kDepth / 16];
 };
@@ -209,9 +219,7 @@ struct Unpacker {
   void (*unpack)(Slab&, const uint8_t* at, int64_t stride, int blocks, int64_t grid, Lookahead&);
   int weights, bytes, group, zero;
 
-  int slab_bytes() const { return Slab::kDepth / weights * bytes; }
-
-  // The rows from `row` on, and `count` of their weights from `first` on, which is a multiple of Slab::kDepth.
+  // The rows from `row` on, and `count` of their weights from `first` on, which is the first of a block.
   PIM_INLINE void fill(Slab& slab, const Weights& matrix, int row, int64_t first, int count, Lookahead& ahead) const {
     const int blocks = (count + weights - 1) / weights;
     const auto* at = static_cast<const uint8_t*>(matrix.at) + first / weights * bytes;
@@ -224,7 +232,7 @@ struct Unpacker {
     unpack(slab, copy[0], kMostSlabBytes, blocks, matrix.detail, ahead);
   }
 
-  static constexpr int kMostSlabBytes = 288;
+  static constexpr int kMostSlabBytes = Slab::kDepth / 32 * 36;
 };
 
 }  // namespace

@@ -90,7 +90,7 @@ def test_every_block_size(format, dtype, path):
 @pytest.mark.parametrize("format", ["int8", "q8_0", "q6_k", "q5_0", "q5_1", "q4_0", "iq4_nl"])
 def test_the_largest_codes_by_the_largest_rows_do_not_saturate(format, path):
     like, _ = random_packed(format, 16, 256)
-    x = torch.tensor([[1.0] * 256, [-1.0] * 256, [1.0, 0.5] * 128], dtype=torch.bfloat16)
+    x = torch.tensor([[1.0] * 256, [-1.0] * 256, [1.0, 0.5] * 128, [1.0, 1, -1, -1] * 64], dtype=torch.bfloat16)
     for byte in 0x00, 0x7F, 0x80, 0xFF:
         data = torch.full_like(like.data, byte).view(16, 1 if format == "q6_k" else 8, -1)
         data[..., [-2, -1] if format == "q6_k" else [0, 1]] = torch.tensor([0, 0x3C], dtype=torch.uint8)

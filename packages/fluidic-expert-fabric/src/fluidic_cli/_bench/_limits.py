@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fluidic_cli._bench._machine import cache_bytes, cores
-from pim_moe_core.torch import matmul, route
+from pim_moe_core.torch import linear, matmul, quantize, route
 
 _SECONDS, _DEPTH = 0.5, 1024
 
@@ -46,7 +46,11 @@ def describe_limits() -> dict[str, float]:
 @functools.cache
 def read_rate() -> float:
     matrix, row = torch.ones(_cold_bytes() // 4 // _DEPTH, _DEPTH), torch.ones(1, _DEPTH)
-    return matrix.nbytes / _best(matrix.sum, lambda: matrix @ row.T, _our_product(row, matrix))
+    rate = matrix.nbytes / _best(matrix.sum, lambda: matrix @ row.T, _our_product(row, matrix))
+    # Our loop for one row of int8 fetches further ahead than those.
+    one = quantize(torch.ones(1, 4 * _DEPTH), "int8")
+    packed = one.with_data(one.data.repeat(len(matrix), 1))
+    return max(rate, packed.nbytes / _best(functools.partial(linear, torch.ones(4 * _DEPTH).bfloat16(), packed)))
 
 
 @functools.cache

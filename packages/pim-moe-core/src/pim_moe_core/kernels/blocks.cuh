@@ -6,7 +6,7 @@
 // The code here works on 32-bit words of a block. On a CPU each word is a vector, with one row of the matrix in each
 // lane. The includer defines PIM_INLINE, PIM_UNROLL, the word `Bits`, its float `Vec`, a `Quad` of four words, and:
 //   half(bits), as_float(bits), to_float(bits)   from a low fp16, from the very bits, and from a signed integer
-//   times(bits, factor)                          the product
+//   byte_of(bits, number), times(bits, factor)   one of its bytes, and a product
 //   Patterns<N>(grid)                            N words of a table, each named by `ask(i, index)`, then read as [i]
 //   levels(nibbles, a, b, c, d)                  each byte replaced by that byte of four words
 // `in.quad(offset)` and `in.word(offset)` read at a byte offset, and `in.grid` is the format's table of patterns.
@@ -18,11 +18,13 @@ constexpr unsigned kOnes = 0x01010101;
 
 // The `count` bits from `shift` on, of each byte.
 PIM_INLINE Bits of_bytes(Bits word, int shift, int count) { return word >> shift & kOnes * ((1u << count) - 1); }
-PIM_INLINE Bits field(Bits word, int shift, int count) { return word >> shift & ((1u << count) - 1); }
+PIM_INLINE Bits field(Bits word, int shift, int count) {
+  return count == 8 && shift % 8 == 0 ? byte_of(word, shift / 8) : word >> shift & ((1u << count) - 1);
+}
 
 // The four bits from `shift` on, one to each byte, where they become the bit `to`.
 PIM_INLINE Bits spread(Bits word, int shift, int to) {
-  return times(field(word, shift, 4), 0x204081u << to) & kOnes << to;
+  return times(byte_of(of_bytes(word, shift % 8, 4), shift / 8), 0x204081u << to) & kOnes << to;
 }
 
 // A block whose code would be too long for the CPU's cache of instructions is unpacked in equal pieces. `unpack` gets
@@ -342,7 +344,8 @@ struct IQ3_S : Layout<256, 110, 32, 15, 30, 4> {
     const Bits high = in.quad(66 + 2 * piece).at[0], scales = in.quad(91 + piece).at[3] >> 24;
     Patterns<16> patterns(in.grid);
     PIM_UNROLL
-    for (int i = 0; i < 16; ++i) patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(high, i, 1) << 8);
+    for (int i = 0; i < 16; ++i)
+      patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | ((i < 8 ? high << (8 - i) : high >> (i - 8)) & 256));
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) {
       if (i % 8 == 0) out.scale(i / 8, odd_multiple(d, field(scales, i / 2, 4)));
