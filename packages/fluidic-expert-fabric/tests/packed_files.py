@@ -92,7 +92,10 @@ def kimi(folder, bits=4, group=32, scales=torch.bfloat16, ignored="$^"):
 
     grouping = {"strategy": "group", "group_size": group} if group else {"strategy": "channel"}
     described = {"targets": ["Linear"], "weights": {"num_bits": bits, "type": "int", "symmetric": True, **grouping}}
-    scheme, ignore = QuantizationScheme(**described), ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"]
+    scheme, ignore = (
+        QuantizationScheme(**described),
+        ["lm_head", "re:.*(self_attn|shared_experts).*", r"re:.*mlp\.\w+_proj"],
+    )
 
     def pack(name, weight):
         stem = name.removesuffix("weight")
@@ -112,3 +115,8 @@ def kimi(folder, bits=4, group=32, scales=torch.bfloat16, ignored="$^"):
     }  # fmt: skip
     model = tiny_model("deepseek_v3", **WIDE | {"moe_intermediate_size": 64, "num_hidden_layers": 3})
     _publish(folder, model, pack, settings)
+    own_code = {
+        "AutoConfig": "configuration_deepseek.DeepseekV3Config",
+        "AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM",
+    }
+    edit_json(folder / "packed/config.json", model_type="kimi_k2", auto_map=own_code)

@@ -56,7 +56,12 @@ def test_fp8_weights_load_as_what_they_stand_for_and_save_packed_or_plain(ranks,
     assert "quantization_config" not in json.loads((tmp_path / "saved/config.json").read_text())
     assert_identical(load_file(tmp_path / "saved" / FILE), load_file(tmp_path / "plain" / FILE))
     again, first = (load_file(tmp_path / name / FILE) for name in ("again", "fp8"))
-    assert_identical(*({name: each.float() for name, each in tensors.items()} for tensors in (again, first)))
+    if options.get("stacked"):  # which no other program reads
+        assert_holds_its_share(
+            fef.from_pretrained(tmp_path / "again"), AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+        )
+    else:
+        assert_identical(*({name: each.float() for name, each in tensors.items()} for tensors in (again, first)))
 
 
 def bytes_read_by_loading(rank, folder):

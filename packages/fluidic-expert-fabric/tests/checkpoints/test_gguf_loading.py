@@ -90,3 +90,9 @@ def test_splits_load_from_a_folder_though_the_first_holds_no_tensor(tmp_path):
     load_and_compare(0, tmp_path, draft.model, gguf_file=first.name)
     for tokenizer in fef.load_tokenizer(first), fef.load_tokenizer(tmp_path, gguf_file=first.name):
         assert tokenizer.tokenize("<|im_start|>in the") == ["<|im_start|>", "in", "Ġthe"]
+
+
+def test_the_tokenizer_takes_transformers_keywords(tmp_path):
+    tiny_draft("granitemoe").write(tmp_path / "model.gguf")
+    tokenizer = fef.load_tokenizer(tmp_path, gguf_file="model.gguf", padding_side="left", chat_template="hello")
+    assert (tokenizer.padding_side, tokenizer.chat_template) == ("left", "hello")

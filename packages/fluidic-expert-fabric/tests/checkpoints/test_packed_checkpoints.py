@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import every_family
 import fluidic_expert_fabric as fef
 import packed_files
 from fluidic_expert_fabric._checkpoints import load_weights
@@ -15,6 +16,7 @@ from fluidic_expert_fabric._experts import expanded, memory_of
 from fp8_files import FILE
 from jobs import on_ranks
 from packed_files import WIDE, expanded_copy, formats_in
+from pim_moe_core.torch import quantize
 from saved import assert_holds_its_share, assert_identical, change_one_value, edit_json
 from tiny_models import assert_near, assert_same_model, prompt_of, tiny_model
 
@@ -150,6 +152,37 @@ def test_a_saved_packed_model_loads_bit_for_bit_on_other_ranks_and_in_transforme
             assert_near(theirs(prompt_of(0)).logits, expected, str(number), 0.05)
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "hy_v3", "cohere2_moe", "phimoe", "deepseek_v4", "zaya"])
+def test_transformers_reads_a_published_layout_rightly_or_raises_for_ours(family, tmp_path, monkeypatch):
+    """These store their experts as stacks, rename their dense layers, or tie their head."""
+    for key in "hidden_size", "intermediate_size", "moe_intermediate_size":
+        monkeypatch.setitem(every_family._SMALL, key, 128)
+    for format in "int8", "fp8":
+        model = fef.shard(every_family.tiny_models_of(family)[0], quantize=format)
+        fef.save_pretrained(model, tmp_path)
+        assert (settings_of(tmp_path)["quant_method"] == "fluidic") == (family in ("granitemoe", "zaya"))
+        if family in ("granitemoe", "zaya"):
+            with pytest.raises(RuntimeError, match="mismatched"):
+                load_plain(tmp_path)
+        else:
+            with torch.no_grad():
+                theirs = torch.nn.Module.float(load_plain(tmp_path))
+                assert_near(theirs(prompt_of(0)).logits, model(prompt_of(0)).logits, format, 0.05)
+
+
+def test_a_tall_matrix_is_quantized_in_bands_and_still_checked(tmp_path):
+    whole = tiny_model(**WIDE, vocab_size=9000)
+    fef.save_pretrained(fef.shard(whole), tmp_path)
+    for format in "fp8", "int8":
+        assert torch.equal(
+            load(tmp_path, quantize_dense=format).lm_head.weight.packed.data,
+            quantize(whole.lm_head.weight, format).data,
+        )
+    change_one_value(tmp_path / FILE, "lm_head")
+    with pytest.raises(fef.CheckpointError, match=r"lm_head\.weight does not match the checksum"):
+        load(tmp_path, quantize_dense="int8")
+
+
 def test_a_published_layout_gives_way_to_ours_when_asked_for_the_names_in_memory(published, tmp_path):
     model = load(published / "Kimi/packed")
     with pytest.raises(fef.FabricError, match=r"Call fef\.save_pretrained"):
@@ -158,9 +191,16 @@ def test_a_published_layout_gives_way_to_ours_when_asked_for_the_names_in_memory
     fef.save_pretrained(model, tmp_path, save_original_format=False)
     assert settings_of(tmp_path)["quant_method"] == "fluidic"
     assert_holds_its_share(load(tmp_path), expanded_copy(fef.unshard(model)))
+    with pytest.raises(fef.FabricError, match=r"after fef\.shard"):
+        model.save_pretrained(tmp_path)
+    assert settings_of(tmp_path)["quant_method"] == "fluidic"
     change_one_value(tmp_path / FILE, "experts.down_proj")
     with pytest.raises(fef.CheckpointError, match="down_proj does not match the checksum"):
         load(tmp_path)
+
+
+def test_kimi_runs_without_its_own_code_also_when_that_is_trusted(published):
+    assert type(load(published / "Kimi/packed", trust_remote_code=True)).__name__ == "DeepseekV3ForCausalLM"
 
 
 def test_a_packed_checkpoint_can_be_quantized_again(published):

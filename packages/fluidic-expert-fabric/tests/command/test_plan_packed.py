@@ -43,12 +43,7 @@ def planned(capsys, *words):
     [(packed_files.gpt_oss, ("mxfp4",)), (packed_files.deepseek_v4, ("mxfp4",)), (packed_files.kimi, ("int4",))],
 )
 def test_published_layouts(tmp_path, publish, formats):
-    if publish is packed_files.kimi:
-        pytest.importorskip("compressed_tensors")
     publish(tmp_path)
-    if publish is packed_files.kimi:  # whose first layer has a dense MLP, which is not packed
-        settings = json.loads((config := tmp_path / "packed/config.json").read_text())["quantization_config"]
-        edit_json(config, quantization_config=settings | {"ignore": [*settings["ignore"], r"re:.*mlp\.\w+_proj"]})
     assert assert_planned_as_loaded(tmp_path / "packed", "bfloat16").expert_formats == formats
 
 

@@ -60,6 +60,13 @@ def test_no_change_is_lost_in_silence(mode):
             bare()
 
 
+def test_no_graph_is_recorded_without_gradients():
+    weight, x, target = weight_in()[0], torch.randn(2, 64, requires_grad=True), nn.Parameter(torch.zeros(10, 64))
+    with torch.no_grad():
+        assert not torch.mm(x, weight.t(), out=torch.empty(2, 10)).requires_grad
+        assert torch.equal(target.copy_(weight), weight.dequantize())
+
+
 def test_layers_run_on_it_and_pass_gradients_to_their_input_only():
     linear, embedding = nn.Linear(64, 10), nn.Embedding(10, 64)
     linear.weight = embedding.weight = nn.Parameter(weight_in()[0])

@@ -72,6 +72,7 @@ def test_what_is_packed_and_how_many_bytes_it_takes(family, tmp_path):
     stats = fef.stats(model)
     assert stats.expert_bytes == sum(size for name, size in sizes.items() if ".experts." in name)
     assert stats.expert_bytes + stats.dense_bytes == sum(sizes.values()) < 0.25 * 4 * whole.num_parameters()
+    assert model.get_memory_footprint(return_buffers=False) == sum(sizes.values())
     sharded = fef.shard(whole, quantize="mxfp4", quantize_dense="int4")
     assert all(map(torch.equal, *(map(memory_of, each.parameters()) for each in (model, sharded))))
     assert fef.shard(sharded, quantize="mxfp4") is sharded
@@ -171,7 +172,12 @@ def test_a_flipped_bit_in_a_packed_expert_is_repaired(tmp_path):
 
 def adapted(model):
     torch.manual_seed(1)
-    settings = {"r": 4, "target_modules": ["q_proj"], "target_parameters": EXPERTS, "init_lora_weights": False}
+    settings = {
+        "r": 4,
+        "target_modules": ["q_proj", "lm_head"],
+        "target_parameters": EXPERTS,
+        "init_lora_weights": False,
+    }
     return get_peft_model(model, LoraConfig(**settings))
 
 

@@ -6,8 +6,8 @@ from fluidic_expert_fabric._checkpoints._gguf import GgufModel
 from fluidic_expert_fabric._checkpoints._in_place import load_weights
 from fluidic_expert_fabric._checkpoints._model import save_pretrained
 from fluidic_expert_fabric._checkpoints._optimizer import load_optimizer, save_optimizer
-from fluidic_expert_fabric._checkpoints._reading import Lazy, damaged, files_in_index, read_json
-from fluidic_expert_fabric._checkpoints._schemes import Scheme, take_scheme
+from fluidic_expert_fabric._checkpoints._reading import Lazy, StoredTensor, damaged, files_in_index, read_json
+from fluidic_expert_fabric._checkpoints._schemes import Scheme, settings_in, take_scheme
 from fluidic_expert_fabric._checkpoints._source import CheckpointFiles, CheckpointSource
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "GgufModel",
     "Lazy",
     "Scheme",
+    "StoredTensor",
     "damaged",
     "files_in_index",
     "inject_adapter",
@@ -26,5 +27,6 @@ __all__ = [
     "read_json",
     "save_optimizer",
     "save_pretrained",
+    "settings_in",
     "take_scheme",
 ]

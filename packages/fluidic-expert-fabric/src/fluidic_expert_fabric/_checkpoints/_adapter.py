@@ -24,7 +24,7 @@ from fluidic_expert_fabric._checkpoints._writing import (
     expert_pieces,
 )
 from fluidic_expert_fabric._core import CheckpointError, Fabric, require_names
-from fluidic_expert_fabric._experts import ExpertShare, Split, checksum, plain_name, split_parameters
+from fluidic_expert_fabric._experts import ExpertShare, Split, checksum, layout_of, plain_name, split_parameters
 from fluidic_expert_fabric._model import fabric_of, remember, samples_of
 from fng import require
 
@@ -139,7 +139,9 @@ def _tensors_of(model: Any, name: str, embeddings: bool | str) -> tuple[dict[str
     peft, state = _peft(), model.state_dict(keep_vars=True)
     prefix = "" if isinstance(model, peft.PeftModel) else _PREFIX
     found = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=embeddings)
-    tensors, splits = {prefix + plain_name(key): tensor for key, tensor in found.items()}, split_parameters(model)
+    # PEFT adds an adapted embedding's own weight in case it was resized, which a packed one cannot be.
+    tensors = {prefix + plain_name(key): tensor for key, tensor in found.items() if not layout_of(tensor)}
+    splits = split_parameters(model)
     return tensors, {key: splits[tensor] for key, tensor in tensors.items() if tensor in splits}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
-from fluidic_expert_fabric._checkpoints._layouts import Layout, WholeRows, published_layout
+from fluidic_expert_fabric._checkpoints._layouts import Fp8, Layout, WholeRows, published_layout
 from fluidic_expert_fabric._checkpoints._writing import Blank, Piece, blank_like
 from fluidic_expert_fabric._experts import PackedWeight, Split
 
@@ -60,7 +60,10 @@ class HubTensors:
 
     def _keeps_every_bit(self) -> bool:
         """Whether no conversion expands this rank's packed weights, and the layout holds them all."""
-        experts = ({name: stack[bank : bank + 1]} for name, stack in self._stacks.items() for bank in range(len(stack)))
+        # The experts of a stack differ only in their values, which matter only for FP8's scales.
+        most = self._num_experts if isinstance(self.layout, Fp8) else 1
+        banks = ((name, bank) for name, stack in self._stacks.items() for bank in range(min(len(stack), most)))
+        experts = ({name: self._stacks[name][bank : bank + 1]} for name, bank in banks)
         for given in itertools.chain([self._dense], experts):
             try:
                 before, after = (
@@ -78,25 +81,28 @@ class HubTensors:
     def _plan(self) -> bool:
         """Whether converting each expert alone gives the same tensors as converting the whole model."""
         dense = {name: tensor.to("meta") for name, tensor in self._dense.items()}
-        whole = dense | {name: _empty(stack, self._num_experts) for name, stack in self._stacks.items()}
-        self.weights = self._renamed(whole)
-        self.blanks = {name: blank_like(tensor) for name, tensor in self._converted(whole).items()}
-        pieced = {name: blank_like(tensor) for name, tensor in self._converted(dense).items()}
-        for name, stack in self._stacks.items():
-            try:
-                one = self._converted({name: _empty(stack, 1)})
-            except (ValueError, KeyError):
+        self.weights = self._renamed(
+            dense | {name: _empty(each, self._num_experts) for name, each in self._stacks.items()}
+        )
+        try:
+            if self._pieced(dense, self._renamed) != {name: blank_like(each) for name, each in self.weights.items()}:
                 return False
-            for key, tensor in one.items():
+        except (ValueError, KeyError):
+            return False
+        self.blanks = self._pieced(dense, self._converted)
+        return True
+
+    def _pieced(self, dense: Mapping[str, Tensor], convert: Callable[..., dict[str, Tensor]]) -> dict[str, Blank]:
+        pieced = {name: blank_like(tensor) for name, tensor in convert(dense).items()}
+        for name, stack in self._stacks.items():
+            for key, tensor in convert({name: _empty(stack, 1)}).items():
                 if NUMBERED.fullmatch(key):
                     names = (_piece_of(key, tensor, expert).name for expert in range(self._num_experts))
                     pieced |= dict.fromkeys(names, blank_like(tensor))
                 else:
                     shape = len(tensor) * self._num_experts, *tensor.shape[1:]
                     pieced[key] = Blank(shape, tensor.dtype, parts=self._num_experts)
-        fits = pieced == self.blanks
-        self.blanks |= pieced
-        return fits
+        return pieced
 
     def _converted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.layout.all_stored(self._renamed(tensors))

@@ -14,7 +14,7 @@ from fluidic_expert_fabric._checkpoints._extras import extras_of
 from fluidic_expert_fabric._checkpoints._hub_names import loading_conversions
 from fluidic_expert_fabric._checkpoints._job import Folder, path_of, together, unwrapped
 from fluidic_expert_fabric._checkpoints._reading import files_in_index, read_json
-from fluidic_expert_fabric._checkpoints._schemes import Scheme, scheme_of
+from fluidic_expert_fabric._checkpoints._schemes import Scheme, scheme_of, settings_in
 from fluidic_expert_fabric._checkpoints._source import CheckpointFiles, CheckpointSource
 from fluidic_expert_fabric._core import CheckpointError, require_names
 from fluidic_expert_fabric._experts import ExpertStore, fill, layout_of, plain_name, stack_names
@@ -77,7 +77,7 @@ def _under_plain_name(store: ExpertStore, model: nn.Module) -> ExpertStore:
 
 def _scheme_in(folder: Path) -> Scheme | None:
     config = read_json(file) if (file := folder / "config.json").is_file() else {}
-    return scheme_of(settings) if (settings := config.get("quantization_config")) else None
+    return scheme_of(settings) if (settings := settings_in(config)) else None
 
 
 def _weight_files(folder: Path) -> list[str]:

@@ -106,7 +106,10 @@ def _save_weights(model: Any, folder: Path, max_shard_size: int | str, convert: 
                 )
             if job.leads:
                 _write_configs(
-                    model, new, layout.settings(tensors.weights | unused), extras_lost=bool(extras and not unused)
+                    model,
+                    new,
+                    layout.settings(tensors.weights | unused, model),
+                    extras_lost=bool(extras and not unused),
                 )
                 if shards.is_sharded:
                     index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}

@@ -9,7 +9,7 @@ import math
 import os
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from types import EllipsisType
@@ -114,6 +114,20 @@ class StoredTensor:
                         raise damaged(self.path, "it shrank while it was being read")
                     self._check(row * part.size, part.data)
         return tensor
+
+    def bands(self, rows: int) -> Iterator[Tensor]:
+        """A whole matrix, that many rows at a time. Its checksum is compared after the last."""
+        if len(self.checksums) > 1 or self.shape[0] <= rows:
+            yield self.read()
+            return
+        digest, row_bytes = xxhash.xxh3_64(), math.prod(self.shape[1:]) * self.dtype.itemsize
+        for first in range(0, self.shape[0], rows):
+            shape = min(rows, self.shape[0] - first), *self.shape[1:]
+            band = replace(self, offset=self.offset + first * row_bytes, shape=shape, part_bytes=0).read()
+            digest.update(band.view(torch.uint8).numpy().data)
+            yield band
+        if self.checksums and digest.intdigest() != self.checksums[0]:
+            raise _changed(self.path, self.name)
 
     def _open(self) -> BufferedReader:
         return open(self.path if self.opened is None else self.opened, "rb", closefd=self.opened is None)

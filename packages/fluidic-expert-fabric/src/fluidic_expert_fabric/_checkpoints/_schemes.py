@@ -33,6 +33,11 @@ def take_scheme(config: Any) -> Scheme | None:
     return scheme
 
 
+def settings_in(stored: Mapping[str, Any]) -> Any:
+    """The quantization_config in the values of a config's file, if it has one."""
+    return (stored.get("text_config") or {}).get("quantization_config") or stored.get("quantization_config")
+
+
 def scheme_of(settings: Any) -> Scheme:
     settings = settings if isinstance(settings, dict) else {}
     method = settings.get("quant_method")

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, Self
 
 import torch
@@ -55,8 +56,8 @@ class _ReadOnly(Tensor):
             return _embedding(*args[:2])
         if func in _BARE:
             raise FabricError(
-                "This weight is packed, so its numbers are not in memory. Call its dequantize(), or save the model "
-                "with fef.save_pretrained."
+                "This weight is packed, so its numbers are not in memory. Call its dequantize(), or load the model "
+                "with quantize=False."
             )
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
@@ -68,7 +69,7 @@ class _ReadOnly(Tensor):
         if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
             return parts
         # A view must be of its base's kind.
-        with torch.inference_mode(args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()):
+        with torch.inference_mode(args[0].is_inference()) if func.is_view else nullcontext():
             if (result := _still_packed(func, args, kwargs)) is not None:
                 return result
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
@@ -186,8 +187,9 @@ def refusing_gradients(y: Tensor, weights: Sequence[Tensor]) -> Tensor:
 
 def refuse_change() -> NoReturn:
     raise FabricError(
-        "Packed weights cannot be trained, merged into or changed. Load the model with quantize=False, which expands "
-        "them. Or leave them frozen, with requires_grad_(False), and train a LoRA adapter or the other weights."
+        "Packed weights cannot be trained, merged into, resized or changed. Load the model with quantize=False, which "
+        "expands them all, or with quantize_dense=False, which leaves the experts packed. Or freeze them with "
+        "requires_grad_(False), and train a LoRA adapter or the other weights."
     )
 
 

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from fluidic_expert_fabric._core import require_names
 from fluidic_expert_fabric._experts._packed import PackedWeight, expanded, layout_of
 from pim_moe_core.torch import QUANTIZED, quantize
 
@@ -56,7 +58,7 @@ def dense_choices(
     routers = tuple(f"{name}." for name, module in modules.items() if _ROUTER_CLASS.search(type(module).__name__))
     heads = {module.get_output_embeddings() for module in modules.values() if hasattr(module, "get_output_embeddings")}
     in_heads = {part for head in heads if isinstance(head, nn.Module) for part in head.modules()}
-    chosen: dict[str, Choice] = {}
+    chosen, skipped = dict[str, Choice](), {*skipped, *kept_wider(model, dtype)}
     for prefix, module in modules.items():
         name, weight = f"{prefix}.weight", module._parameters.get("weight")
         is_embedding = isinstance(module, nn.Embedding) and module.max_norm is None
@@ -68,6 +70,15 @@ def dense_choices(
             # With 4 bits, these two would do more harm than all other dense matrices together.
             chosen[name] = "int8" if (is_embedding or module in in_heads) and "4" in choice else choice
     return chosen
+
+
+def kept_wider(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    """The parameters that transformers loads in float32 when asked for `dtype`."""
+    if not isinstance(model, PreTrainedModel):
+        return set()
+    require_names(model, "_get_dtype_plan")
+    patterns = [part.replace("*", ".*") for part in model._get_dtype_plan(dtype)]
+    return {name for name, _ in model.named_parameters() if any(re.search(each, name) for each in patterns)}
 
 
 def packed_dense(model: nn.Module, choices: Iterable[tuple[str, Choice]]) -> dict[Tensor, Tensor]:

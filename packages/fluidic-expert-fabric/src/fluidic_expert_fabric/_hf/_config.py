@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, PreTrainedConfig, dynamic_module_utils
+from transformers import AutoConfig, DeepseekV3Config, PreTrainedConfig, dynamic_module_utils
 from transformers.models.auto import auto_factory
 from transformers.utils import hub
 
@@ -107,6 +107,10 @@ def outline_of(name: str, auto_class: Any, keywords: dict[str, Any]) -> Outline:
         elif gguf and given is None:
             found = gguf.config()
             config, unused = type(found).from_dict(found.to_dict(), return_unused_kwargs=True, **offered)
+        elif file and (stored := read_json(file)).get("model_type") == "kimi_k2":
+            # It is DeepSeek-V3 under another name. Its own code runs the experts in a way that cannot be split.
+            stored = {key: value for key, value in stored.items() if key not in ("model_type", "auto_map")}
+            config, unused = DeepseekV3Config.from_dict(stored, return_unused_kwargs=True, **offered)
         else:
             source = _hub_keywords(keywords) | (_code_keywords(keywords) if kind is AutoConfig else {})
             # So that it stands in for a stored one that torch does not know.

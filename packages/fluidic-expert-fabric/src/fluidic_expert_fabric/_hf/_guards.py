@@ -44,11 +44,22 @@ def install_guards(model: nn.Module, stores: Sequence[ExpertStore], fabric: Fabr
         _watch_torch()
 
 
-def refuse_own_saving(model: nn.Module, fabric: Fabric) -> None:
-    if fabric.world_size > 1 and hasattr(model, "save_pretrained"):
+def refuse_own_saving(model: nn.Module) -> None:
+    if hasattr(model, "save_pretrained"):
         patch(model, "save_pretrained", _refuse_to_save)
-    elif isinstance(model, PreTrainedModel) and any(map(layout_of, model.parameters())):
-        patch(model, "save_pretrained", functools.partial(_save_if_adapted, model))
+
+
+def guard_packed(model: nn.Module) -> None:
+    """Where transformers would take packed weights for ordinary ones. It holds whether or not the model is sharded."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and any(map(layout_of, part.parameters())):
+            patch(part, "get_memory_footprint", functools.partial(_footprint, part))
+            if "save_pretrained" not in vars(part):
+                patch(part, "save_pretrained", functools.partial(_save_if_adapted, part))
+
+
+def _footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *(model.buffers() if return_buffers else ())))
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -107,8 +118,8 @@ def _save_if_adapted(model: Any, *args: Any, **kwargs: Any) -> Any:
     """With adapters of its own, a transformers model saves only those."""
     if not vars(model).get("_hf_peft_config_loaded"):
         raise FabricError(
-            "transformers cannot save packed weights. Call fef.save_pretrained(model, folder), or load the model with "
-            "quantize=False."
+            "transformers cannot save packed weights. Call fef.save_pretrained(model, folder), after fef.shard if "
+            "the model is not sharded, or load it with quantize=False."
         )
     return type(model).save_pretrained(model, *args, **kwargs)
 

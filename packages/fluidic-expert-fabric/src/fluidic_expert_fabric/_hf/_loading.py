@@ -1,7 +1,6 @@
 """Loading a model so that each rank reads only its own experts."""
 
 import os
-import re
 import threading
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from fluidic_expert_fabric._checkpoints import (
     CheckpointFiles,
     CheckpointSource,
     Lazy,
+    StoredTensor,
     inject_adapter,
     keep_extras,
 )
@@ -47,11 +47,14 @@ from fluidic_expert_fabric._experts import (
     stack_names,
 )
 from fluidic_expert_fabric._hf._config import Outline, checked_name, explained, find_file, gguf_of, outline_of
+from fluidic_expert_fabric._hf._keywords import HUB_KEYWORDS
 from fluidic_expert_fabric._hf._sharding import connect, install
 from fluidic_expert_fabric._hf._weights import checksums_of, new_head
 from fluidic_expert_fabric._model import patched, sharded_layers, watch_of
 from fluidic_expert_fabric._recovery import recovery_of
 from fng.cuda import cupy_cuda
+
+_BAND_ROWS = 4096
 
 
 def from_pretrained(
@@ -115,7 +118,10 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], **keywords: Any) -> A
     """The tokenizer of what `from_pretrained` loads under this name. That of a GGUF file has its chat template."""
     with explained(name_or_folder):
         gguf = gguf_of(name := checked_name(name_or_folder), keywords)
-        return gguf.tokenizer() if gguf else AutoTokenizer.from_pretrained(name, **keywords)
+        if gguf is None:
+            return AutoTokenizer.from_pretrained(name, **keywords)
+        for_the_file = *HUB_KEYWORDS, "gguf_file", "trust_remote_code"
+        return gguf.tokenizer(**{key: value for key, value in keywords.items() if key not in for_the_file})
 
 
 class _Repacked(NamedTuple):
@@ -131,7 +137,10 @@ class _Repacked(NamedTuple):
         # transformers reads on several threads, and only one matrix at a time should be in memory twice.
         with self.lock:
             try:
-                return repacked(self.stored[...].to(self.dtype), self.choice)
+                # An embedding may be as large as all the rest. Whole blocks of FP8 must lie in one band.
+                bands = self.stored.bands(_BAND_ROWS) if isinstance(self.stored, StoredTensor) else [self.stored[...]]
+                parts = [repacked(band.to(self.dtype), self.choice) for band in bands]
+                return parts[0] if len(parts) == 1 else torch.cat(parts)
             except ValueError as error:
                 raise cannot_pack(self.name, error) from None
 
@@ -187,9 +196,7 @@ class _Loader:
         return derived
 
     def _load(self, model: Any, paths: list[str], config: Any) -> Any:
-        require_names(
-            config, "device_map", "weight_mapping", "dtype_plan", "ignore_mismatched_sizes", "download_kwargs"
-        )
+        require_names(config, "device_map", "weight_mapping", "ignore_mismatched_sizes", "download_kwargs")
         stores, device, outline, wanted = find_experts(model), config.device_map[""], self.outline, self.wanted
         if outline.gguf:
             files = CheckpointFiles(outline.gguf.paths, outline.gguf.tensors(model.config))
@@ -202,8 +209,7 @@ class _Loader:
         source = CheckpointSource(files, outline.model, parameters, transforms, stacks, fabric.num_experts)
         self._source = CheckedSource(source)
         keep_only(stores, fabric.group.held)
-        wider = {name for name in parameters for part in config.dtype_plan if re.search(part.replace("*", ".*"), name)}
-        self.choices = dense_choices(model, wanted.dense, stores[0].dtype, stacks | wider if wanted.dense else stacks)
+        self.choices = dense_choices(model, wanted.dense, stores[0].dtype, stacks)
         dense = self._dense(source, stores[0].dtype if wanted.dense else torch.float32)
         report, offloaded = model._load_pretrained_model(model, dense, paths, config)
         if report.mismatched_keys and not config.ignore_mismatched_sizes:

@@ -26,7 +26,7 @@ from fluidic_expert_fabric._experts import (
     top_k_of,
 )
 from fluidic_expert_fabric._hf._calls import has_whole_calls, make_calls_whole
-from fluidic_expert_fabric._hf._guards import hide_experts_from_ddp, install_guards, refuse_own_saving
+from fluidic_expert_fabric._hf._guards import guard_packed, hide_experts_from_ddp, install_guards, refuse_own_saving
 from fluidic_expert_fabric._hf._weights import checksums_of, drawn_by_each_rank
 from fluidic_expert_fabric._model import (
     fabric_of,
@@ -114,6 +114,7 @@ def unshard(model: Model) -> Model:
     for weight, data in whole.items():
         weight.grad, weight.data = None, data
     unpatch_model(model)
+    guard_packed(model)
     fabric.close()
     return model
 
@@ -198,7 +199,9 @@ def _adopt(model: nn.Module, fabric: Fabric) -> None:
     for part in [part for part in model.modules() if part is model or isinstance(part, PreTrainedModel)]:
         if not has_whole_calls(part) and any(map(find_sharded, part.children())):
             make_calls_whole(part, fabric)
-            refuse_own_saving(part, fabric)
+            if fabric.world_size > 1:
+                refuse_own_saving(part)
+    guard_packed(model)
 
 
 def _gathered(weight: Tensor, split: Split, fabric: Fabric) -> Tensor:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from fluidic_expert_fabric._core import MOST_EXPERTS, MOST_HIDDEN, CheckpointError, require_names
+from fluidic_expert_fabric._core import MOST_EXPERTS, MOST_HIDDEN, CheckpointError
 from fluidic_expert_fabric._experts import (
     Choice,
     ExpertStore,
     Wanted,
     dense_choices,
     find_experts,
+    kept_wider,
     layout_of,
     repacked,
     shape_of,
@@ -70,9 +71,9 @@ def model_sizes(
         _check_limits(name, shape.num_experts, shape.hidden)
         stored = config.dtype or config.get_text_config().dtype or torch.float32
         chosen = stored if dtype == "auto" else getattr(torch, dtype)
-        wider = _cast(model, chosen)
+        _cast(model, chosen)
         packed = packed_blanks(source, outline, stores)
-    experts, dense = _as_loaded(model, stores, packed, wanted, stacks | wider if wanted.dense else stacks)
+    experts, dense = _as_loaded(model, stores, packed, wanted, stacks)
     return ModelSizes(
         model_class=type(model).__name__,
         dtype=str(chosen).removeprefix("torch."),
@@ -107,16 +108,12 @@ def _check_limits(name: str, experts: int, hidden: int) -> None:
             )
 
 
-def _cast(model: Any, dtype: torch.dtype) -> set[str]:
-    """Gives each parameter the dtype that loading would. Returns those that transformers keeps in float32."""
-    require_names(model, "_get_dtype_plan")
-    patterns, wider = [part.replace("*", ".*") for part in model._get_dtype_plan(dtype)], set()
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    """Gives each parameter the dtype that loading would."""
+    wider = kept_wider(model, dtype)
     for name, weight in model.named_parameters():
-        if any(re.search(pattern, name) for pattern in patterns):
-            wider.add(name)
-        elif weight.is_floating_point():
+        if name not in wider and weight.is_floating_point():
             weight.data = weight.data.to(dtype)
-    return wider
 
 
 def _as_loaded(

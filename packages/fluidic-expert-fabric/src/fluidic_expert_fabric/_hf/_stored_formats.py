@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from gguf import GGML_QUANT_SIZES
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
@@ -18,16 +17,15 @@ from fluidic_expert_fabric._checkpoints import (
     Scheme,
     files_in_index,
     read_json,
+    settings_in,
 )
 from fluidic_expert_fabric._core import CheckpointError
 from fluidic_expert_fabric._experts import ExpertStore, PackedWeight, layout_of, stack_names
 from fluidic_expert_fabric._hf._config import Outline, find_file
-from pim_moe_core.torch import Packed, fp8_format, integer_format
+from pim_moe_core.torch import Packed, fp8_format, integer_format, line_bytes
 
 # From the names of a matrix's module, in the model and in the files, and from its kind, to its format if it has one.
 _Rule = Callable[[set[str], str], str | None]
-_BLOCKS = {kind.name.lower(): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
-_BLOCKS |= {"int4": (32, 18), "int4_f32": (32, 20), "int8": (32, 34), "int8_f32": (32, 36)}
 
 
 def packed_blanks(name: str, outline: Outline, stores: list[ExpertStore]) -> dict[str, Tensor]:
@@ -61,7 +59,7 @@ def _by_headers(files: CheckpointFiles, model: Any, stores: list[ExpertStore]) -
 
 
 def _by_config(stored: dict[str, Any], scheme: Scheme, model: Any, stores: list[ExpertStore]) -> dict[str, Tensor]:
-    settings = (stored.get("text_config") or {}).get("quantization_config") or stored["quantization_config"]
+    settings = settings_in(stored)
     rule: _Rule
     match settings["quant_method"]:
         case "fp8":
@@ -77,18 +75,10 @@ def _by_config(stored: dict[str, Any], scheme: Scheme, model: Any, stores: list[
         if format := rule({each.removesuffix(".weight") for each in (name, *aliases[name])}, kind):
             outputs, inputs = reversed(shape) if transposed else shape
             # A line of two joined formats has a row of each.
-            sizes = [_row_bytes(part, inputs) for part in re.split("[+/]", format)]
-            data = torch.empty(outputs // len(sizes), sum(sizes), dtype=torch.uint8, device="meta")
+            lines = outputs // len(re.split("[+/]", format))
+            data = torch.empty(lines, line_bytes(format, inputs), dtype=torch.uint8, device="meta")
             blanks[name] = PackedWeight(Packed(data, format, inputs, transposed), torch.float32)
     return blanks
-
-
-def _row_bytes(format: str, inputs: int) -> int:
-    """Packed checks the result, and refuses a format that is unknown here."""
-    if fp8 := re.fullmatch(r"fp8(?:_\d+x([1-9]\d*))?", format):
-        return inputs + 4 * -(-inputs // int(fp8[1] or 128))
-    weights, size = _BLOCKS.get(format, (1, 1))
-    return -(-inputs // weights) * size
 
 
 def _matrices(model: Any, stores: list[ExpertStore]) -> Iterable[tuple[str, str, torch.Size, bool]]:

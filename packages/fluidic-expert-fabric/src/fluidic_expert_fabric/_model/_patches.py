@@ -18,6 +18,7 @@ REASONS = {
     ),
     ("generate",): "All its forward passes must be one serving call, and it has no hook at its start or its end.",
     ("save_pretrained",): "transformers' and PEFT's write a config first, and then perhaps a pickle of one share.",
+    ("get_memory_footprint",): "transformers' counts a packed weight by its dtype, and has no hook.",
     ("named_modules",): "FSDP, ZeRO and a bare Trainer announce nothing, but each walks over the modules first.",
     ("_apply",): "`to`, `half` and `share_memory` have no hook, and would move sealed memory.",
     ("_ddp_params_and_buffers_to_ignore",): "DistributedDataParallel takes its exceptions from this attribute alone.",

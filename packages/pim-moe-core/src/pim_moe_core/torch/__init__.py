@@ -1,7 +1,7 @@
 """The layer for torch tensors: `moe` whole, or its steps apart. All are differentiable once."""
 
 import fng.torch  # noqa: F401  (explains a missing torch)
-from pim_moe_core._formats import FORMATS, QUANTIZED, fp8_format
+from pim_moe_core._formats import FORMATS, QUANTIZED, fp8_format, line_bytes
 from pim_moe_core.torch._gate import ClampedSwiGLU
 from pim_moe_core.torch._layer import combine, down, linear, matmul, moe, route, up
 from pim_moe_core.torch._packed import Packed
@@ -19,6 +19,7 @@ __all__ = [
     "fp8_format",
     "from_codes",
     "integer_format",
+    "line_bytes",
     "linear",
     "matmul",
     "moe",

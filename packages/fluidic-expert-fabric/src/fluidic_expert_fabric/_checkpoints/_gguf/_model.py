@@ -50,8 +50,9 @@ class GgufModel:
         ids = token_ids(self._header) | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
         return GenerationConfig(**ids)
 
-    def tokenizer(self) -> Any:
-        return tokenizer_of(self._header)
+    def tokenizer(self, **keywords: Any) -> Any:
+        """The keywords are those of transformers' tokenizers, and win over the file."""
+        return tokenizer_of(self._header, keywords)
 
     def tensors(self, config: PreTrainedConfig) -> dict[str, GgufTensor]:
         """By the names of the model's parameters. A tensor that has no place keeps its own name."""

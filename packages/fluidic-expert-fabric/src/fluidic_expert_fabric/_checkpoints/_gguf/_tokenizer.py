@@ -88,7 +88,7 @@ def stop_ids(header: Header) -> list[int]:
     return list(dict.fromkeys(id for id in found if id is not None))
 
 
-def tokenizer_of(header: Header) -> Any:
+def tokenizer_of(header: Header, keywords: dict[str, Any]) -> Any:
     kind = header.get("tokenizer.ggml.model", str)
     tokens, types = _vocabulary(header)
     if kind not in ("gpt2", "llama") or not tokens:
@@ -109,13 +109,9 @@ def tokenizer_of(header: Header) -> Any:
     )
     backend.post_processor = _framing(header, roles, add_bos)
     context = header.get(f"{header.get('general.architecture', str)}.context_length", int)
-    return TokenizersBackend(
-        tokenizer_object=backend,
-        chat_template=_templates(header),
-        clean_up_tokenization_spaces=False,
-        model_max_length=context,
-        **{f"{role}_token": token for role, (token, _) in roles.items()},
-    )
+    stored = {"chat_template": _templates(header), "clean_up_tokenization_spaces": False, "model_max_length": context}
+    stored |= {f"{role}_token": token for role, (token, _) in roles.items()}
+    return TokenizersBackend(tokenizer_object=backend, **stored | keywords)
 
 
 def _id_of(header: Header, role: str) -> int | None:
