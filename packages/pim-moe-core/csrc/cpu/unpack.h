@@ -197,10 +197,11 @@ PIM_INLINE void for_each_piece(const uint8_t* at, int64_t stride, int64_t blocks
                                int shares, Body body) {
   Lookahead ahead = lookahead;
   for (int64_t i = 0; i < blocks; ++i) {
-    ahead.step(shares * Lookahead::share_of(F::kBytes));
     const Blocks in{at + i * F::kBytes, stride, reinterpret_cast<const uint32_t*>(grid)};
-    _Pragma("GCC unroll 1") for (int piece = 0; piece < F::kPieces; ++piece)
-        body(in, piece, i * F::kWeights + piece * F::kPiece);
+    _Pragma("GCC unroll 1") for (int piece = 0; piece < F::kPieces; ++piece) {
+      ahead.step((shares * Lookahead::share_of(F::kBytes) + F::kPieces - 1) / F::kPieces);
+      body(in, piece, i * F::kWeights + piece * F::kPiece);
+    }
   }
   lookahead = ahead;
 }

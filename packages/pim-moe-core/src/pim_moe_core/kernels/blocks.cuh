@@ -22,12 +22,17 @@ PIM_INLINE Bits field(Bits word, int shift, int count) {
   return count == 8 && shift % 8 == 0 ? byte_of(word, shift / 8) : word >> shift & ((1u << count) - 1);
 }
 
+// The same bits of each byte, moved so that they start at the bit `to`.
+PIM_INLINE Bits moved(Bits word, int from, int count, int to) {
+  return (from < to ? word << (to - from) : word >> (from - to)) & kOnes * ((1u << count) - 1) << to;
+}
+
 // The four bits from `shift` on, one to each byte, where they become the bit `to`.
 PIM_INLINE Bits spread(Bits word, int shift, int to) {
   return times(byte_of(of_bytes(word, shift % 8, 4), shift / 8), 0x204081u << to) & kOnes << to;
 }
 
-// A block whose code would be too long for the CPU's cache of instructions is unpacked in equal pieces. `unpack` gets
+// A long block is unpacked in equal pieces, which keeps its code in the cache and its sums in registers. `unpack` gets
 // the piece's number, and counts weights and groups from the piece's start.
 template <int Weights, int Bytes, int Group, int Zero, int Most, int Pieces = 1>
 struct Layout {
@@ -145,63 +150,56 @@ struct WithMins : Layout<256, 16 + 32 * Width, 32, 0, (1 << Width) - 1> {
         for (int i = 0; i < 8; ++i) {
           const int group = 2 * pair + i / 4;
           out.codes(8 * group + 4 * part + i % 4,
-                    of_bytes(bytes.at[i % 4], i / 4 * 4, 4) | of_bytes(fifth.at[i % 4], group, 1) << 4);
+                    of_bytes(bytes.at[i % 4], i / 4 * 4, 4) | moved(fifth.at[i % 4], group, 1, 4));
         }
       }
     }
   }
 };
 
-struct Q6_K : Layout<256, 210, 16, 32, 63> {
+struct Q6_K : Layout<256, 210, 16, 32, 63, 2> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out, int) {
-    const Quad scales = in.quad(192);
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
+    const Quad scales = in.quad(184 + 8 * piece);  // they are its last two words
     const Vec d = half(in.word(206) >> 16);
     PIM_UNROLL
-    for (int i = 0; i < 16; ++i) out.scale(i, d * to_float((field(scales.at[i / 4], i % 4 * 8, 8) ^ 128) - 128));
-    PIM_UNROLL
-    for (int part = 0; part < 4; ++part) {
-      const int side = part / 2, at = part % 2 * 16;
-      const Quad high = in.quad(128 + 32 * side + at);
+    for (int side = 0; side < 2; ++side) {
+      const Quad high = in.quad(128 + 32 * piece + 16 * side);
       PIM_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
-        const Quad low = in.quad(64 * side + 32 * odd + at);
+        const Quad low = in.quad(64 * piece + 32 * odd + 16 * side);
         PIM_UNROLL
         for (int i = 0; i < 8; ++i) {
-          const int run = i / 4 * 2 + odd;
-          out.codes(32 * side + 8 * run + at / 4 + i % 4,
-                    of_bytes(low.at[i % 4], i / 4 * 4, 4) | of_bytes(high.at[i % 4], 2 * run, 2) << 4);
+          const int run = i / 4 * 2 + odd, group = 2 * run + side;
+          // The signed byte goes to the top of the word.
+          if (i % 4 == 0)
+            out.scale(group, d * 0x1p-24f * to_float(scales.at[2 + group / 4] << (24 - group % 4 * 8) & 0xFF000000));
+          out.codes(4 * group + i % 4, of_bytes(low.at[i % 4], i / 4 * 4, 4) | moved(high.at[i % 4], 2 * run, 2, 4));
         }
       }
     }
   }
 };
 
-// The bit pairs of Q2_K and Q3_K, which start at `start`. Q3_K has its third bits before them.
-template <bool HasThird, class In, class Out>
-PIM_INLINE void bit_pairs(const In& in, Out& out, int start) {
-  PIM_UNROLL
-  for (int part = 0; part < 4; ++part) {
-    const int side = part / 2, at = part % 2 * 16;
-    const Quad low = in.quad(start + 16 * part), third = HasThird ? in.quad(at) : Quad{};
-    PIM_UNROLL
-    for (int i = 0; i < 16; ++i)
-      out.codes(32 * side + i / 4 * 8 + at / 4 + i % 4,
-                of_bytes(low.at[i % 4], i / 4 * 2, 2) | of_bytes(third.at[i % 4], 4 * side + i / 4, 1) << 2);
-  }
-}
-
-struct Q2_K : Layout<256, 84, 16, 0, 3> {
+// Every other pair of bits stays where it is, and is then four times too large for its scale.
+struct Q2_K : Layout<256, 84, 16, 0, 12, 2> {
   template <class In, class Out>
-  static PIM_INLINE void unpack(const In& in, Out& out, int) {
-    const Quad factors = in.quad(0);
+  static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
+    const Quad factors = in.quad(8 * piece);
     const Bits tail = in.word(80);
-    const Vec d = half(tail), d_min = half(tail >> 16);
+    const Vec d = half(tail), d_min = half(tail >> 16) * 0.0625f;
     PIM_UNROLL
-    for (int i = 0; i < 16; ++i)
-      out.scale(i, d * to_float(field(factors.at[i / 4], i % 4 * 8, 4)),
-                d_min * to_float(field(factors.at[i / 4], i % 4 * 8 + 4, 4)));
-    bit_pairs<false>(in, out, 16);
+    for (int side = 0; side < 2; ++side) {
+      const Quad pairs = in.quad(16 + 32 * piece + 16 * side);
+      PIM_UNROLL
+      for (int run = 0; run < 4; ++run) {
+        const int group = 2 * run + side;
+        const Bits both = factors.at[group / 4] >> group % 4 * 8;
+        out.scale(group, (run % 2 ? d * 0.25f : d) * to_float(both & 15), d_min * to_float(both & 240));
+        PIM_UNROLL
+        for (int i = 0; i < 4; ++i) out.codes(4 * group + i, moved(pairs.at[i], 2 * run, 2, run % 2 * 2));
+      }
+    }
   }
 };
 
@@ -211,11 +209,22 @@ struct Q3_K : Layout<256, 110, 16, 4, 7> {
     const Quad tail = in.quad(92);  // the scales are its last three words
     const Vec d = half(in.word(106) >> 16);
     PIM_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      const Bits four = of_bytes(tail.at[1 + i / 4 % 2], i / 8 * 4, 4) | of_bytes(tail.at[3], i / 4 * 2, 2) << 4;
-      out.scale(i, d * to_float(field(four, i % 4 * 8, 6) - 32));
+    for (int side = 0; side < 2; ++side) {
+      const Quad third = in.quad(16 * side);
+      PIM_UNROLL
+      for (int later = 0; later < 2; ++later) {
+        const Quad pairs = in.quad(32 + 32 * later + 16 * side);
+        PIM_UNROLL
+        for (int run = 4 * later; run < 4 * later + 4; ++run) {
+          const int group = 2 * run + side;
+          const Bits four = of_bytes(tail.at[1 + run / 2 % 2], 4 * later, 4) | moved(tail.at[3], run / 2 * 2, 2, 4);
+          out.scale(group, d * to_float(byte_of(four, group % 4) - 32));
+          PIM_UNROLL
+          for (int i = 0; i < 4; ++i)
+            out.codes(4 * group + i, of_bytes(pairs.at[i], run % 4 * 2, 2) | moved(third.at[i], run, 1, 2));
+        }
+      }
     }
-    bit_pairs<true>(in, out, 32);
   }
 };
 
@@ -245,21 +254,24 @@ struct OddSizes {
   static PIM_INLINE Bits of(Bits nibbles) { return levels(nibbles, 0x16141210, 0x1E1C1A18, 0x080A0C0E, 0x00020406); }
 };
 
-// Bytes of seven signs, each with the eighth that makes their number even.
-PIM_INLINE Bits with_parity(Bits sevens) {
+// Four runs of seven signs as bytes, each with the eighth that makes their number even.
+PIM_INLINE Bits signs_of_group(Bits word) {
+  const Bits sevens = (word & 0x7F) | (word << 1 & 0x7F00) | (word << 2 & 0x7F0000) | (word << 3 & 0x7F000000);
   Bits parity = sevens ^ sevens >> 4;
   parity ^= parity >> 2;
-  return sevens | ((parity ^ parity >> 1) & kOnes) << 7;
+  return sevens | moved(parity ^ parity >> 1, 0, 1, 7);
 }
 
-PIM_INLINE Bits signs_of_group(Bits word) {
-  return with_parity((word & 0x7F) | (word << 1 & 0x7F00) | (word << 2 & 0x7F0000) | (word << 3 & 0x7F000000));
+// Seven signs, each at the top of its weight's nibble. A second product adds them up for the eighth.
+PIM_INLINE Bits signs_of_pattern(Bits seven) {
+  const Bits signs = times(seven, 0x204081u << 3) & 0x08888888;
+  return signs | (times(signs, 0x11111111) & 0x80000000);
 }
 
 template <class Out>
-PIM_INLINE void eight_signed(Out& out, int first, Bits pattern, Bits signs, int shift) {
-  out.codes(first, Sizes2::of(of_bytes(pattern, 0, 4) | spread(signs, shift, 3)));
-  out.codes(first + 1, Sizes2::of(of_bytes(pattern, 4, 4) | spread(signs, shift + 4, 3)));
+PIM_INLINE void eight_signed(Out& out, int first, Bits pattern) {
+  out.codes(first, Sizes2::of(of_bytes(pattern, 0, 4)));
+  out.codes(first + 1, Sizes2::of(of_bytes(pattern, 4, 4)));
 }
 
 PIM_INLINE Vec odd_multiple(Vec unit, Bits count) { return unit * to_float(2 * count + 1); }
@@ -274,10 +286,11 @@ struct IQ2_XXS : Layout<256, 66, 32, 43, 86, 4> {
     for (int i = 0; i < 8; ++i) patterns.ask(i, field(two.at[i / 4 * 2], i % 4 * 8, 8));
     PIM_UNROLL
     for (int group = 0; group < 2; ++group) {
-      const Bits rest = two.at[2 * group + 1], signs = signs_of_group(rest);
+      const Bits rest = two.at[2 * group + 1];
       out.scale(group, odd_multiple(unit, rest >> 28));
       PIM_UNROLL
-      for (int i = 0; i < 4; ++i) eight_signed(out, 8 * group + 2 * i, patterns[4 * group + i], signs, 8 * i);
+      for (int i = 0; i < 4; ++i)
+        eight_signed(out, 8 * group + 2 * i, patterns[4 * group + i] | signs_of_pattern(field(rest, 7 * i, 7)));
     }
   }
 };
@@ -293,10 +306,11 @@ struct IQ2_XS : Layout<256, 74, 16, 43, 86, 4> {
     for (int i = 0; i < 8; ++i) patterns.ask(i, field(eight.at[i / 2], i % 2 * 16, 9));
     PIM_UNROLL
     for (int group = 0; group < 4; ++group) {
-      const Bits signs = with_parity(eight.at[group] >> 9 & 0x7F007F);
       out.scale(group, odd_multiple(unit, field(scales, 4 * group, 4)));
       PIM_UNROLL
-      for (int i = 0; i < 2; ++i) eight_signed(out, 4 * group + 2 * i, patterns[2 * group + i], signs, 16 * i);
+      for (int i = 0; i < 2; ++i)
+        eight_signed(out, 4 * group + 2 * i,
+                     patterns[2 * group + i] | signs_of_pattern(field(eight.at[group], 9 + 16 * i, 7)));
     }
   }
 };
@@ -312,7 +326,8 @@ struct IQ2_S : Layout<256, 82, 16, 43, 86, 2> {
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) {
       if (i % 2 == 0) out.scale(i / 2, odd_multiple(unit, field(tail.at[3], 2 * i, 4)));
-      eight_signed(out, 2 * i, patterns[i], signs.at[i / 4], i % 4 * 8);
+      eight_signed(out, 2 * i,
+                   patterns[i] | spread(signs.at[i / 4], i % 4 * 8, 3) | spread(signs.at[i / 4], i % 4 * 8 + 4, 7));
     }
   }
 };
@@ -354,18 +369,11 @@ struct IQ3_S : Layout<256, 110, 32, 15, 30, 4> {
   }
 };
 
-// The sizes are -1, 0 and 1, and an eighth is added to all or taken from all. So the codes count eighths.
-template <class Out>
-PIM_INLINE void eight_shifted(Out& out, int first, Bits pattern, Bits lowers) {
-  const Bits shift = (lowers - 1) & kOnes * 2;
-  out.codes(first, of_bytes(pattern, 0, 4) << 3 | shift);
-  out.codes(first + 1, of_bytes(pattern, 4, 4) << 3 | shift);
-}
-
-struct IQ1_S : Layout<256, 50, 32, 9, 18, 2> {
+// In IQ1 the sizes are -1, 0 and 1, and an eighth is added to all or taken from all. In IQ1_S that makes a min.
+struct IQ1_S : Layout<256, 50, 32, 0, 2, 2> {
   template <class In, class Out>
   static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
-    const Vec unit = half(in.word(0)) * 0.125f;
+    const Vec d = half(in.word(0));
     const Quad low = in.quad(2 + 16 * piece), rests = in.quad(26 + 8 * piece);
     Patterns<16> patterns(in.grid);
     PIM_UNROLL
@@ -375,13 +383,19 @@ struct IQ1_S : Layout<256, 50, 32, 9, 18, 2> {
     PIM_UNROLL
     for (int group = 0; group < 4; ++group) {
       const Bits rest = rests.at[2 + group / 2] >> group % 2 * 16;
-      out.scale(group, odd_multiple(unit, field(rest, 12, 3)));
+      const Vec scale = odd_multiple(d, field(rest, 12, 3));
+      out.scale(group, scale, scale * (to_float(rest & 0x8000) * 0x1p-17f + 0.875f));
       PIM_UNROLL
-      for (int i = 0; i < 4; ++i) eight_shifted(out, 8 * group + 2 * i, patterns[4 * group + i], field(rest, 15, 1));
+      for (int i = 0; i < 4; ++i) {
+        const Bits pattern = patterns[4 * group + i];
+        out.codes(8 * group + 2 * i, of_bytes(pattern, 0, 4));
+        out.codes(8 * group + 2 * i + 1, of_bytes(pattern, 4, 4));
+      }
     }
   }
 };
 
+// Here the eighth changes within a group, so the codes count eighths.
 struct IQ1_M : Layout<256, 56, 16, 9, 18, 2> {
   template <class In, class Out>
   static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
@@ -396,7 +410,9 @@ struct IQ1_M : Layout<256, 56, 16, 9, 18, 2> {
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) {
       if (i % 2 == 0) out.scale(i / 2, odd_multiple(unit, field(scales, i / 8 * 16 + i / 2 % 4 * 3, 3)));
-      eight_shifted(out, 2 * i, patterns[i], field(high.at[i / 8], i % 8 * 4 + 3, 1));
+      const Bits pattern = patterns[i], shift = (field(high.at[i / 8], i % 8 * 4 + 3, 1) - 1) & kOnes * 2;
+      out.codes(2 * i, moved(pattern, 0, 2, 3) | shift);
+      out.codes(2 * i + 1, moved(pattern, 4, 2, 3) | shift);
     }
   }
 };
