@@ -44,6 +44,9 @@ pim::Banks unpack(const EngineArgs& engine, const BanksArgs& args) {
                                       packing.line_bytes, detail};
     packing.line_bytes += bytes;
   }
+  pim::Format &first = packing.parts[0].format, &second = packing.parts[1].format;
+  if (first.shared_pack && second.shared_pack && first.method.pack != second.method.pack)
+    first.method.pack = second.method.pack = first.shared_pack;
   const std::string& stored = packing.count ? std::get<1>(engine) : dtype;
   return {addresses, outputs, inputs, transposed, pim::kernels_for(path, stored), at(bias), packing};
 }

@@ -74,6 +74,8 @@ struct Format {
   // Blocks of up to this many rows are multiplied by the packed weights as they lie. It writes no spare column.
   int most_rows = 0;
   Method method = {};
+  // What stands in for the method's `pack` where another format takes the same rows, and has this one too.
+  decltype(Method::pack) shared_pack = nullptr;
 };
 
 // What lies between the two products: min(gate, limit) * sigmoid(alpha * that) * (clamp(up, limit) + offset).

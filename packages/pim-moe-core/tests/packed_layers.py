@@ -74,9 +74,12 @@ def assert_product_is_exact(format, counts, outputs, inputs, dtype=torch.bfloat1
     torch.manual_seed(inputs)
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))[:, None]
     packed, values = random_packed(format, len(counts), outputs, inputs)
-    x = torch.randint(-55, 56, (len(ids), inputs))
-    x[::3] = 55  # as near to an overflow of 16 bits as rows can come with their step unchanged
-    x[:, ::32], x[:, 1::32] = 127, 0
+    most = 15 if format.startswith(("iq4", "iq2", "iq3_xxs")) else 55
+    x = torch.randint(-most, most + 1, (len(ids), inputs))
+    x[::3] = most  # as near to an overflow of 16 bits as rows can come with their step unchanged
+    beside = (torch.arange(inputs) % 32 < 16) & (torch.arange(inputs) % 4 < 2)  # in the lane of the 127
+    x[:, beside] = -x[:, beside].abs()
+    x[:, ::32] = 127
     x = (x * 2.0 ** torch.randint(-9, -4, (len(ids), inputs // 32 + 1)).repeat_interleave(32, 1)[:, :inputs]).to(dtype)
     found = up(x, route(ids, len(counts)), packed).double()
     expected, sizes = (reference.up(a, ids, b)[:, 0] for a, b in ((x, values), (x.abs(), values.abs())))

@@ -14,14 +14,19 @@ constexpr bool kHasVnni = true;
 constexpr bool kHasVnni = false;
 #endif
 
+// The words that a 16-bit lane adds up, and the room that this leaves the inputs. Less room makes their step longer:
+// hardly ever for codes up to 63, by a quarter for int8, and twice over for IQ4, whose own error is far larger still.
 template <class F>
-constexpr Room kRoomOf = kHasVnni         ? Room::kAny
-                         : F::kMost > 128 ? Room::kPairs
-                                          : Room::kSums;
+constexpr int kRunOf = kHasVnni || F::kMost * F::kGroup <= 1008 ? F::kGroup / 4
+                       : F::kMost < 255                         ? 4
+                                                                : 1;
 
-// The words that a 16-bit lane adds up: those of a whole group, or just one.
 template <class F>
-constexpr int kRunOf = kHasVnni || F::kMost * F::kGroup <= 1008 ? F::kGroup / 4 : 1;
+constexpr int kRoomOf = kHasVnni          ? kAny
+                        : F::kMost <= 63  ? 516
+                        : F::kMost <= 124 ? 260
+                        : F::kMost < 255  ? kLeastRoom
+                                          : kInPairs;
 
 // Adds the products of a group's word number `i`, for N vectors. They go through `shorts`, in runs of `Run`.
 template <int Run, int N>
@@ -48,7 +53,7 @@ PIM_INLINE void add_words(Ints* sums, [[maybe_unused]] Ints* shorts, int i, cons
 template <int GroupSize, int Run, bool HasMin>
 struct Integers {
   static constexpr int kVectors = 2, kWidth = kVectors * kLanes, kWords = GroupSize / 4;
-  static constexpr int kRows = kLanes == 16 ? 6 : 5;
+  static constexpr int kRows = kLanes == 16 ? 6 : Run == 1 || Run == kWords ? 5 : 4;
 
   // Some rows by one slab of each vector.
   struct Pass {
@@ -138,23 +143,22 @@ struct IntoDot {
   static constexpr int kGroups = F::kPiece / F::kGroup, kWords = F::kGroup / 4;
   const Group* x;
   Vec total, offsets;
-  // Once the format's code is inlined, all indices and counts are constants.
+  // Once the format's code is inlined, all indices are constants.
   Vec scales[kGroups];
   Ints sums[kGroups], shorts[kGroups];
-  int counts[kGroups];
 
   PIM_INLINE void scale(int group, Vec factor) { scale(group, factor, factor); }
   PIM_INLINE void scale(int group, Vec factor, Vec offset) {
     const Group& inputs = x[group * F::kGroup / 32];
-    scales[group] = factor * inputs.scale, counts[group] = 0;
+    scales[group] = factor * inputs.scale;
     offsets += offset * inputs.sums[F::kGroup == 32 ? 0 : 1 + group % 2];
   }
 
   PIM_INLINE void codes(int index, Bits four) {
     const int group = index / kWords;
     const Ints one[] = {(Ints)four};
-    add_words<kRunOf<F>>(sums + group, shorts + group, counts[group], one, x[index / 8].codes + index % 8 * 4);
-    if (++counts[group] == kWords) total += to_float((Bits)sums[group]) * scales[group];
+    add_words<kRunOf<F>>(sums + group, shorts + group, index % kWords, one, x[index / 8].codes + index % 8 * 4);
+    if (index % kWords == kWords - 1) total += to_float((Bits)sums[group]) * scales[group];
   }
 };
 

@@ -10,6 +10,13 @@ namespace {
 
 [[maybe_unused]] int tile_stride(int) { return kTileColumns; }
 
+#if defined(__AVX2__)
+template <int Room>
+auto rounding(DType dtype) {
+  return dtype == DType::kFloat16 ? round_rows<Float16, Room> : round_rows<BFloat16, Room>;
+}
+#endif
+
 template <class F>
 Format integers([[maybe_unused]] DType dtype) {
   static_assert(Slab::kDepth / F::kWeights * F::kBytes <= Unpacker::kMostSlabBytes);
@@ -19,8 +26,9 @@ Format integers([[maybe_unused]] DType dtype) {
   // Whoever asks for float32 wants its precision.
   if (dtype == DType::kFloat32) return format;
   format.most_rows = kBlockRows;
-  const auto pack = dtype == DType::kFloat16 ? round_rows<Float16, kRoomOf<F>> : round_rows<BFloat16, kRoomOf<F>>;
-  format.method = {1, tile_stride, rounded_words, pack, [](auto... given) { multiply_integers<F>(kFormat, given...); }};
+  format.method = {1, tile_stride, rounded_words, rounding<kRoomOf<F>>(dtype),
+                   [](auto... given) { multiply_integers<F>(kFormat, given...); }};
+  format.shared_pack = rounding<kHasVnni ? kAny : kLeastRoom>(dtype);
 #endif
   return format;
 }

@@ -22,18 +22,13 @@ PIM_INLINE int64_t groups_in(int64_t depth) { return (depth + 31) / 32; }
 int64_t rounded_words(int rows, int64_t depth) { return rows * groups_in(depth) * sizeof(Group) / 4; }
 
 // Without VNNI, products are added in 16 bits: a lane takes two neighbours of each word. The step of a group is chosen
-// so that no lane can overflow, whatever the codes of the weights.
-enum class Room {
-  kAny,
-  // For codes up to 63 over 16 inputs, and up to 31 over 32. Only rows of nearly one value get a longer step.
-  kSums,
-  // For codes of a whole byte over one word. That makes the step about a quarter longer, and saves the signs' work.
-  kPairs,
-};
+// so that no lane can overflow, whatever the codes of the weights. `Room` is the most that a lane's inputs of one sign
+// may add up to over four words, before rounding. kInPairs is 127 over one word, and kAny is no limit.
+constexpr int kAny = 0, kInPairs = -1, kLeastRoom = 127;
 
-template <Room room>
+template <int Room>
 PIM_INLINE void round_group(Group& group, float (&values)[48]) {
-  if constexpr (room != Room::kAny) {
+  if constexpr (Room != kAny) {
     const auto eight = [&](int i) { return load<__m256>(values + 8 * i); };
     const auto size = [](__m256 of) { return _mm256_andnot_ps(_mm256_set1_ps(-0.f), of); };
     __m256 pairs[2], sizes[2];
@@ -46,12 +41,12 @@ PIM_INLINE void round_group(Group& group, float (&values)[48]) {
       const __m256 folded = _mm256_shuffle_ps(of[0], of[1], 0x44) + _mm256_shuffle_ps(of[0], of[1], 0xEE);
       return folded + _mm256_permute2f128_ps(folded, folded, 1);
     };
-    // Twice the larger of the positive and the negative inputs' sum, which before rounding may be 516.
-    const __m256 worst = (lanes(sizes) + size(lanes(pairs))) * (127.f / 2 / 516);
-    store(values + 32, room == Room::kPairs ? pairs[0] : worst);
-    store(values + 40, room == Room::kPairs ? pairs[1] : worst);
+    // Twice the larger of the positive and the negative inputs' sum.
+    const __m256 worst = (lanes(sizes) + size(lanes(pairs))) * (127.f / 2 / Room);
+    store(values + 32, Room == kInPairs ? pairs[0] : worst);
+    store(values + 40, Room == kInPairs ? pairs[1] : worst);
   }
-  const __m256 largest = largest_size<room == Room::kAny ? 32 : 48>(values);
+  const __m256 largest = largest_size<Room == kAny ? 32 : 48>(values);
   const __m256 inverse = 127.f / _mm256_max_ps(largest, _mm256_set1_ps(0x1p-120f));
   __m256i codes[4];
   PIM_UNROLL
@@ -65,7 +60,7 @@ PIM_INLINE void round_group(Group& group, float (&values)[48]) {
   store(&group.scale, _mm_cvtepi32_ps(_mm_setr_epi32(1, low + high, low, high)) * (largest[0] * (1.f / 127)));
 }
 
-template <class F, Room room>
+template <class F, int Room>
 void round_rows(Packed block, const void* const* rows, int64_t first, int64_t count) {
   for (int row = 0; row < block.rows; ++row) {
     Group* to = reinterpret_cast<Group*>(block.words) + row * groups_in(block.depth) + first / 32;
@@ -75,7 +70,7 @@ void round_rows(Packed block, const void* const* rows, int64_t first, int64_t co
       PIM_UNROLL
       for (int i = 0; i < 32; i += kLanes)
         store(values + i, k + i < count ? words_within<F>(from + k + i, count - k - i) : Vec{});
-      round_group<room>(*to++, values);
+      round_group<Room>(*to++, values);
     }
   }
 }

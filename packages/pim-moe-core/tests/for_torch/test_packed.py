@@ -102,6 +102,20 @@ def test_the_largest_codes_by_the_largest_rows_do_not_saturate(format, path):
             assert_matches(linear(rows, packed), rows.double() @ packed.dequantize().double().T, torch.bfloat16, 1)
 
 
+@pytest.mark.parametrize(
+    "formats", [("iq2_xxs",) * 2, ("iq3_xxs",) * 2, ("iq4_xs",) * 2, ("q4_k", "q8_0"), ("iq4_nl", "q6_k")]
+)
+def test_rows_of_one_sign_do_not_overflow_tables_or_joined_formats(formats, path):
+    (first, first_values), (second, second_values) = (random_packed(format, 32, 256) for format in formats)
+    values, x = (
+        torch.cat([first_values, second_values]).double(),
+        torch.tensor([[1.0], [-1.0]]).expand(2, 256).bfloat16(),
+    )
+    for rows in x, x[:1]:
+        missed = linear(rows, Packed.joined(first, second)) - rows.double() @ values.T
+        assert (missed.abs() <= 0.02 * values.abs().sum(1)).all()
+
+
 @pytest.mark.quick
 @every_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -11,7 +11,7 @@
 //   levels(nibbles, a, b, c, d)                  each byte replaced by that byte of four words
 // `in.quad(offset)` and `in.word(offset)` read at a byte offset, and `in.grid` is the format's table of patterns.
 // `out.codes(i, bits)` takes weights 4i to 4i + 3, and `out.scale(group, scale[, min])`, before them, a group's
-// factors.
+// factors. A group's codes must come in their order.
 #pragma once
 
 constexpr unsigned kOnes = 0x01010101;
@@ -55,10 +55,7 @@ struct Uneven {
 template <class Levels, class Out>
 PIM_INLINE void nibbles(Quad bytes, Out& out, int first = 0) {
   PIM_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    out.codes(first + i, Levels::of(of_bytes(bytes.at[i], 0, 4)));
-    out.codes(first + i + 4, Levels::of(of_bytes(bytes.at[i], 4, 4)));
-  }
+  for (int i = 0; i < 8; ++i) out.codes(first + i, Levels::of(of_bytes(bytes.at[i % 4], i / 4 * 4, 4)));
 }
 
 // The scale that starts a block of 32.
