@@ -233,7 +233,7 @@ def add_sanitizer_session(name: str) -> None:
         # Built apart from the workspace, whose modules would otherwise be replaced.
         flags = f"-fsanitize={SANITIZERS[name]} -fno-sanitize-recover -g1"
         sync(session, "--only-group=test", "--inexact")
-        sources = "./packages/fng[torch]", "./packages/pim-hbm-bypass", "./packages/pim-moe-core"
+        sources = "./packages/fng[torch]", "./packages/pim-hbm-bypass", "./packages/pim-moe-core[torch]"
         install_from(
             session, *sources, f"--config-settings=cmake.define.CMAKE_CXX_FLAGS={flags}", "-Cinstall.strip=false"
         )

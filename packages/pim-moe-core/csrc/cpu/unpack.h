@@ -117,6 +117,7 @@ PIM_INLINE Bits zip(Bits a, Bits b, std::integer_sequence<int, I...>) {
 }
 
 #include "../../src/pim_moe_core/kernels/blocks.cuh"
+#include "../../src/pim_moe_core/kernels/grids.cuh"
 
 // One block of each of kLanes rows.
 struct Blocks {

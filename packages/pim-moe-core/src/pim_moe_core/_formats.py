@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fng import require
 
-# The weights and the bytes of a block. kernels/blocks.cuh says what they hold.
+# The weights and the bytes of a block. kernels/blocks.cuh and grids.cuh say what they hold.
 BLOCKS = {
     "int4": (32, 18), "int4_f32": (32, 20), "int8": (32, 34), "int8_f32": (32, 36), "mxfp4": (32, 17),
     "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24), "q8_0": (32, 34), "iq4_nl": (32, 18),
@@ -57,7 +57,7 @@ def fp8_format(block: tuple[int, int]) -> str:
 
 
 def grid_of(name: str) -> Any:
-    """The format's patterns of 4 or 8 sizes, if it has any, as the words that blocks.cuh describes."""
+    """The format's patterns of 4 or 8 sizes, if it has any, as the words that grids.cuh describes."""
     if not re.match("iq[123]", name):
         return None
     numpy = require("numpy", needed_by=name)

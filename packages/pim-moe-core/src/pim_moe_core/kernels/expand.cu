@@ -1,4 +1,4 @@
-// Packed weights as ordinary numbers. PIM_FORMAT names one of blocks.cuh's formats, and a thread takes one block.
+// Packed weights as ordinary numbers. PIM_FORMAT names one of the `formats`, and a thread takes one block.
 #include <fng/rows.cuh>
 
 using namespace fng;
@@ -39,6 +39,7 @@ PIM_INLINE Bits levels(Bits nibbles, Bits a, Bits b, Bits c, Bits d) {
 }
 
 #include "blocks.cuh"
+#include "grids.cuh"
 
 namespace {
 

@@ -6,6 +6,7 @@ matrices are rounded to it. Rows of unused places are never read, and come out a
 """
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,19 +124,8 @@ def packed_product(
 
 
 @packed_product.register_fake
-def _(
-    rows: Tensor,
-    offsets: Tensor,
-    pairs: Tensor,
-    places: Tensor,
-    stacks: list[Tensor],
-    bias: Tensor | None,
-    format: str,
-    depth: int,
-    transposed: bool,
-    from_tokens: bool,
-    to_tokens: bool,
-) -> Tensor:
+def _(rows: Tensor, offsets: Tensor, pairs: Tensor, places: Tensor, stacks: list[Tensor], *rest: Any) -> Tensor:
+    _, format, depth, transposed, _, to_tokens = rest
     outputs = Packed(stacks[0], format, depth, transposed).shape[1]
     return rows.new_empty((places if to_tokens else pairs).shape[0], outputs)
 
