@@ -1,5 +1,6 @@
 """What the `fluidic` command prints, when it works and when it cannot."""
 
+import importlib
 import importlib.metadata
 import json
 import shutil
@@ -17,7 +18,6 @@ from fluidic_cli._arguments import parse
 from fluidic_cli._generate import encode
 from fng.local import job_variables
 from forks import printed_by_fluidic
-from gguf_files import tiny_draft
 
 
 def test_demo_needs_no_download_and_reports():
@@ -47,8 +47,9 @@ def test_generate_equals_plain_transformers(tiny_folder):
     assert 0 < result["stats"]["local_share"] < 1
 
 
-def test_generate_answers_from_a_gguf_file_in_its_chat_template(tmp_path):
-    draft = tiny_draft("granitemoe", "Q8_0")
+def test_generate_answers_from_a_gguf_file_in_its_chat_template(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "packages/fluidic-expert-fabric/tests")
+    draft = importlib.import_module("gguf_files").tiny_draft("granitemoe", "Q8_0")
     words = "--prompt", "the hen", "--max-new-tokens", 6, "--dtype", "float32", "--json"
     result = json.loads(printed_by_fluidic(2, "generate", path := draft.write(tmp_path / "model.gguf"), *words))
 

@@ -18,7 +18,17 @@ def swiglu_layer(
     engine: _Engine, route: _Route, x: int, weights: int, gate_up: _Banks, down: _Banks, y: int, gates: int, /
 ) -> None: ...
 def moe(
-    engine: _Engine, x: int, ids: int, weights: int, tokens: int, top_k: int, gate_up: _Banks, down: _Banks, y: int, gate: _Gate, /
+    engine: _Engine,
+    x: int,
+    ids: int,
+    weights: int,
+    tokens: int,
+    top_k: int,
+    gate_up: _Banks,
+    down: _Banks,
+    y: int,
+    gate: _Gate,
+    /,
 ) -> None: ...
 def linear(engine: _Engine, x: int, tokens: int, banks: _Banks, out: int, /) -> None: ...
 def expand(engine: _Engine, banks: _Banks, out: int, /) -> None: ...

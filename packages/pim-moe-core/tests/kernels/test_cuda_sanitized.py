@@ -9,7 +9,11 @@ from emulator.building import run_program
 from fng.cuda import row_macros
 
 KERNELS = Path(pim_moe_core.__file__).with_name("kernels")
-SOURCES = [*sorted(KERNELS.glob("*.cu")), Path(__file__).with_name("sanitized_kernels.cpp")]
+# Not expand.cu, which is compiled for one format at a time.
+SOURCES = [
+    *sorted(set(KERNELS.glob("*.cu")) - {KERNELS / "expand.cu"}),
+    Path(__file__).with_name("sanitized_kernels.cpp"),
+]
 
 
 @pytest.mark.parametrize(("sanitizer", "aligned"), [("asan", True), ("asan", False), ("tsan", True)])

@@ -159,6 +159,6 @@ def _is_quantized(module: nn.Module) -> bool:
 
 def _quantized(module: nn.Module) -> ValueError:
     return ValueError(
-        f"{type(module).__name__} holds experts that transformers has quantized in a way of its own. Load the "
+        f"{type(module).__name__} holds quantized experts in a layout that the kernels do not read. Load the "
         "checkpoint with fef.from_pretrained, which keeps it packed, or shard an unquantized model with quantize=."
     )
