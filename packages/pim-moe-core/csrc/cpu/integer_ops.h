@@ -20,7 +20,8 @@ PIM_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
   return PIM_X86(dpwssd_epi32, (Native)sums, (Native)a, (Native)b);
 #else
-  return sums + PIM_X86(madd_epi16, (Native)a, (Native)b);
+  // Unsigned, since the codes of a row with a NaN may overflow. Its scale spoils the result anyway.
+  return (Ints)((Bits)sums + (Bits)PIM_X86(madd_epi16, (Native)a, (Native)b));
 #endif
 }
 
