@@ -76,11 +76,13 @@ void swiglu_layer(const EngineArgs& engine, const RouteArgs& route, uintptr_t x,
                     unpack(engine, down), at(y), at(gates));
 }
 
-void moe(const EngineArgs& engine, uintptr_t x, uintptr_t ids, uintptr_t weights, int64_t tokens, int top_k,
-         const BanksArgs& gate_up, const BanksArgs& down, uintptr_t y, const GateArgs& gate) {
+void moe(const EngineArgs& engine, uintptr_t x, uintptr_t ids, uintptr_t weights, bool narrow_weights, int64_t tokens,
+         int top_k, const BanksArgs& gate_up, const BanksArgs& down, uintptr_t y, const GateArgs& gate) {
   const auto [limit, alpha, offset, interleaved] = gate;
-  pim::moe(unpack(engine), at(x), at<int64_t>(ids), at<float>(weights), tokens, top_k, unpack(engine, gate_up),
-           unpack(engine, down), at(y), {limit, alpha, offset, interleaved});
+  std::vector<float> widened(narrow_weights ? tokens * top_k + 16 : 0);  // with room for a whole last vector
+  if (narrow_weights) unpack(engine).kernels.widen(widened.data(), at(weights), tokens * top_k);
+  pim::moe(unpack(engine), at(x), at<int64_t>(ids), narrow_weights ? widened.data() : at<float>(weights), tokens, top_k,
+           unpack(engine, gate_up), unpack(engine, down), at(y), {limit, alpha, offset, interleaved});
 }
 
 void linear(const EngineArgs& engine, uintptr_t x, int64_t tokens, const BanksArgs& banks, uintptr_t out) {

@@ -108,7 +108,9 @@ Packed Job::gather(Worker& worker, const Block& block, Rows rows) const {
   if (worker.gathered != &block) {
     for (int row = 0; row < block.rows; ++row)
       worker.rows[row] = row_at(kernels_, route_, rows, inputs.depth, block.place + row);
-    method(*first_, block.rows).pack(inputs, worker.rows, 0, inputs.depth);
+    const Method& chosen = method(*first_, block.rows);
+    chosen.pack(inputs, worker.rows, 0, inputs.depth);
+    if (chosen.finish) chosen.finish(inputs);
     worker.gathered = &block;
   }
   return inputs;
@@ -116,6 +118,13 @@ Packed Job::gather(Worker& worker, const Block& block, Rows rows) const {
 
 void Job::pack_hidden(const Worker& worker, const Block& block, int64_t column, int64_t columns) const {
   method(*second_, block.rows).pack(packed_hidden(block), worker.rows, column, columns);
+}
+
+void Job::finish_hidden(std::span<const Block> wave) const {
+  if (!method(*second_, 1).finish) return;  // nor for more rows, so no thread need wait
+#pragma omp for schedule(dynamic)
+  for (const Block& block : wave)
+    if (const auto finish = method(*second_, block.rows).finish) finish(packed_hidden(block));
 }
 
 const void* Job::weights_at(const Banks& banks, const Block& block, int64_t column) const {

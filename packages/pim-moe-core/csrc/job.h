@@ -135,6 +135,7 @@ class Job {
         }
         const std::span<const Block> wave = blocks().subspan(begin, end - begin);
         fill(worker, wave);
+        finish_hidden(wave);
         add_wave(worker, wave, weights, sums, first, last);
         begin = end;
       }
@@ -164,6 +165,7 @@ class Job {
   Weights round(Worker& worker, const Banks& banks, Weights weights) const;
   void multiply_packed(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile,
                        const void* next) const;
+  void finish_hidden(std::span<const Block> wave) const;
   void add_wave(Worker& worker, std::span<const Block> wave, const float* weights, float* sums, int64_t first,
                 int64_t last) const;
 

@@ -42,6 +42,8 @@ struct Method {
   // `first` is a multiple of kTileColumns.
   void (*pack)(Packed block, const void* const* rows, int64_t first, int64_t count);
   void (*multiply)(float* tile, Packed block, Weights weights, float* work);
+  // If there is one, it must run once between the last `pack` and the first `multiply`.
+  void (*finish)(Packed block) = nullptr;
 };
 
 // A matrix's gradient, left^T x right, is a product whose block is columns of `left` and whose depth is places.

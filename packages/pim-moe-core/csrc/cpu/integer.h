@@ -166,8 +166,8 @@ template <class F>
 void multiply_integers(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
   const auto* start = static_cast<const uint8_t*>(weights.at);
   const int whole = block.rows == 1 && block.depth % F::kWeights == 0 ? weights.columns / kLanes * kLanes : 0;
-  const int window = Lookahead::window(weights, kLanes);
-  Lookahead ahead;
+  Fetching<4> ahead;
+  const int window = ahead.window(weights, kLanes);
   for (int column = 0; column < whole; column += kLanes) {
     ahead.turn(weights, column, window);
     Vec total{}, offsets{};

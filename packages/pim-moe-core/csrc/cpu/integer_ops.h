@@ -26,7 +26,8 @@ PIM_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
 }
 
 // Or GCC would take all products first and add them later, with too few registers for that.
-PIM_INLINE void keep_in_register([[maybe_unused]] Ints& value) {
+template <class V>
+PIM_INLINE void keep_in_register([[maybe_unused]] V& value) {
 #if !defined(PIM_EMULATED)
   asm volatile("" : "+v"(value));
 #endif

@@ -1,7 +1,7 @@
 // The packed formats on one instruction set, which the build names in PIM_PATH.
 #include "../kernels.h"
 #include "expand.h"
-#include "fp8.h"
+#include "fp8_dots.h"
 #include "integer.h"
 #include "stream.h"
 
@@ -37,7 +37,7 @@ Format fp8([[maybe_unused]] DType dtype, [[maybe_unused]] int64_t depth, [[maybe
 #if defined(__AVX2__)
   if (dtype != DType::kFloat32 && width == Fp8Dots::kGroup && depth % width == 0) {
     const auto pack = dtype == DType::kFloat16 ? Stream<Float16>::pack : Stream<BFloat16>::pack;
-    return {Fp8::expand, kBlockRows, {1, tile_stride, Stream<Float32>::packed_words, pack, Fp8Dots::multiply}};
+    return {Fp8::expand, kBlockRows, {1, tile_stride, Fp8Dots::packed_words, pack, Fp8Dots::multiply, Fp8Dots::round}};
   }
 #endif
   return {Fp8::expand};

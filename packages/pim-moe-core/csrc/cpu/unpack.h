@@ -45,13 +45,15 @@ struct Patterns {
 
   PIM_INLINE Bits operator[](int i) const {
 #if defined(__AVX2__)
-    const auto one = [&](uint32_t at) __attribute__((always_inline)) {
+    const auto one = [&](uint64_t at) __attribute__((always_inline)) {
       return _mm256_broadcast_ss(reinterpret_cast<const float*>(grid + at));
     };
     const auto two = [&](int lane) __attribute__((always_inline)) {
       uint64_t both = load<uint64_t>(reinterpret_cast<const char*>(indices + i) + 4 * lane);
       asm("" : "+r"(both));
-      return _mm256_blend_ps(one(both), one(both >> 32), 0xAA);
+      uint64_t low = uint32_t(both);
+      asm("" : "+r"(low), "+r"(both));  // which saves a copy
+      return _mm256_blend_ps(one(low), one(both >> 32), 0xAA);
     };
     const auto four = [&](int lane)
                           __attribute__((always_inline)) { return _mm256_blend_ps(two(lane), two(lane + 2), 0xCC); };
@@ -68,16 +70,17 @@ struct Patterns {
   }
 };
 
-// 16 bytes from each of the addresses that lie `stride` apart.
-PIM_INLINE Bits side_by_side(const uint8_t* at, [[maybe_unused]] int64_t stride) {
+// 16 bytes from each of some evenly spaced addresses, of which these are the first two.
+PIM_INLINE Bits side_by_side(const uint8_t* at, [[maybe_unused]] const uint8_t* next) {
 #if defined(__AVX512F__)
+  const int64_t stride = next - at;
   __m512i words = _mm512_maskz_broadcast_i32x4(0xF, load<__m128i>(at));
   PIM_UNROLL
   for (int i = 1; i < 4; ++i) words = _mm512_mask_broadcast_i32x4(words, 0xF << 4 * i, load<__m128i>(at + i * stride));
   return (Bits)words;
 #elif defined(__AVX2__)
   // A broadcast is only a load and a blend runs anywhere, where an insertion would take the one unit that has it.
-  __m256i second = _mm256_broadcastsi128_si256(load<__m128i>(at + stride));
+  __m256i second = _mm256_broadcastsi128_si256(load<__m128i>(next));
   asm("" : "+x"(second));
   return (Bits)_mm256_blend_epi32(_mm256_castsi128_si256(load<__m128i>(at)), second, 0xF0);
 #else
@@ -109,6 +112,15 @@ PIM_INLINE Bits byte_of(Bits word, int number) {
   return number == 3 ? word >> 24 : word >> 8 * number & 255;
 }
 
+PIM_INLINE Bits byte_at_top(Bits word, int number) {
+#if defined(__AVX2__)
+  Bits picks;
+  for (int i = 0; i < kLanes; ++i) picks[i] = 0x808080 | (i % 4 * 4 + number) << 24;
+  if (number < 3) return (Bits)PIM_X86(shuffle_epi8, (Native)word, (Native)picks);
+#endif
+  return word << (24 - 8 * number) & 0xFF000000;
+}
+
 // Within each four lanes, the runs of `Run` lanes from the low or the high halves of a and b, in turn.
 template <int Run, bool High, int... I>
 PIM_INLINE Bits zip(Bits a, Bits b, std::integer_sequence<int, I...>) {
@@ -121,15 +133,18 @@ PIM_INLINE Bits zip(Bits a, Bits b, std::integer_sequence<int, I...>) {
 
 // One block of each of kLanes rows.
 struct Blocks {
-  const uint8_t* at;
-  int64_t stride;
+  const uint8_t *at, *fifth;  // of the first row and the fifth
+  int64_t stride, three_strides;
   const uint32_t* grid;
 
   PIM_INLINE Quad quad(int offset) const {
     constexpr std::make_integer_sequence<int, kLanes> lanes;
     Bits rows[4];
     PIM_UNROLL
-    for (int i = 0; i < 4; ++i) rows[i] = side_by_side(at + offset + i * stride, 4 * stride);
+    for (int i = 0; i < 4; ++i) {
+      const int64_t down = i == 3 ? three_strides : i * stride;
+      rows[i] = side_by_side(at + offset + down, fifth + offset + down);
+    }
     const Bits a = zip<1, false>(rows[0], rows[1], lanes), b = zip<1, false>(rows[2], rows[3], lanes);
     const Bits c = zip<1, true>(rows[0], rows[1], lanes), d = zip<1, true>(rows[2], rows[3], lanes);
     return {
@@ -158,8 +173,9 @@ struct IntoSlab {
 
 // Walks over the rows that come later. It must go on both while a slab is unpacked and while it is used, since a
 // burst of requests would fill the queue and then leave the memory idle.
-struct Lookahead {
-  static constexpr int kRuns = 4;  // side by side, since one run alone is slower
+template <int Runs>  // side by side, since one run alone is slower
+struct Fetching {
+  static constexpr int kRuns = Runs;
   const char* at = nullptr;
   int64_t apart = 0;
 
@@ -191,16 +207,22 @@ struct Lookahead {
   static constexpr int share_of(int block_bytes) { return block_bytes * kLanes / 2 / kRuns; }
 };
 
+// Several rows wait for arithmetic more than for memory, and more runs would cost them registers.
+using Lookahead = Fetching<2>;
+
 // Calls `body` with the reader of each piece of some blocks, the piece's number, and its first weight. Meanwhile it
 // fetches `shares` times the half that is due.
-template <class F, class Body>
-PIM_INLINE void for_each_piece(const uint8_t* at, int64_t stride, int64_t blocks, int64_t grid, Lookahead& lookahead,
+template <class F, class Ahead, class Body>
+PIM_INLINE void for_each_piece(const uint8_t* at, int64_t stride, int64_t blocks, int64_t grid, Ahead& lookahead,
                                int shares, Body body) {
-  Lookahead ahead = lookahead;
+  Ahead ahead = lookahead;
   for (int64_t i = 0; i < blocks; ++i) {
-    const Blocks in{at + i * F::kBytes, stride, reinterpret_cast<const uint32_t*>(grid)};
+    const uint8_t* block = at + i * F::kBytes;
+    Blocks in{block, block + 4 * stride, stride, 3 * stride, reinterpret_cast<const uint32_t*>(grid)};
+    // Or GCC would keep an address for each row, in more registers than there are.
+    if (shares == 1) asm("" : "+r"(in.at), "+r"(in.fifth), "+r"(in.stride), "+r"(in.three_strides));
     _Pragma("GCC unroll 1") for (int piece = 0; piece < F::kPieces; ++piece) {
-      ahead.step((shares * Lookahead::share_of(F::kBytes) + F::kPieces - 1) / F::kPieces);
+      ahead.step((shares * Ahead::share_of(F::kBytes) + F::kPieces - 1) / F::kPieces);
       body(in, piece, i * F::kWeights + piece * F::kPiece);
     }
   }
@@ -209,6 +231,8 @@ PIM_INLINE void for_each_piece(const uint8_t* at, int64_t stride, int64_t blocks
 
 template <class F>
 void unpack(Slab& slab, const uint8_t* at, int64_t stride, int blocks, int64_t grid, Lookahead& ahead) {
+  if constexpr (requires { requires F::Stored::kPieces != F::kPieces; })
+    return unpack<typename F::Stored>(slab, at, stride, blocks, grid, ahead);
   for_each_piece<F>(
       at, stride, blocks, grid, ahead, 1, [&](auto in, int piece, uint64_t first) __attribute__((always_inline)) {
         IntoSlab out{slab.codes + first / 4, slab.scales + first / F::kGroup, slab.mins + first / F::kGroup};

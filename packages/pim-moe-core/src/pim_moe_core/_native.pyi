@@ -22,6 +22,7 @@ def moe(
     x: int,
     ids: int,
     weights: int,
+    narrow_weights: bool,
     tokens: int,
     top_k: int,
     gate_up: _Banks,

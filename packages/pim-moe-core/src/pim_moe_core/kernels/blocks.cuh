@@ -7,6 +7,7 @@
 // lane. The includer defines PIM_INLINE, PIM_UNROLL, the word `Bits`, its float `Vec`, a `Quad` of four words, and:
 //   half(bits), as_float(bits), to_float(bits)   from a low fp16, from the very bits, and from a signed integer
 //   byte_of(bits, number), times(bits, factor)   one of its bytes, and a product
+//   byte_at_top(bits, number)                    that byte as the highest, over zeros, so that it keeps its sign
 //   Patterns<N>(grid)                            N words of a table, each named by `ask(i, index)`, then read as [i]
 //   levels(nibbles, a, b, c, d)                  each byte replaced by that byte of four words
 // `in.quad(offset)` and `in.word(offset)` read at a byte offset, and `in.grid` is the format's table of patterns.
@@ -33,7 +34,8 @@ PIM_INLINE Bits spread(Bits word, int shift, int to) {
 }
 
 // A long block is unpacked in equal pieces, which keeps its code in the cache and its sums in registers. `unpack` gets
-// the piece's number, and counts weights and groups from the piece's start.
+// the piece's number, and counts weights and groups from the piece's start. Codes that go to memory need no sums, so a
+// format may name other pieces for them, as `Stored`.
 template <int Weights, int Bytes, int Group, int Zero, int Most, int Pieces = 1>
 struct Layout {
   static constexpr int kWeights = Weights, kBytes = Bytes, kGroup = Group, kZero = Zero, kMost = Most;
@@ -154,23 +156,26 @@ struct WithMins : Layout<256, 16 + 32 * Width, 32, 0, (1 << Width) - 1> {
   }
 };
 
-struct Q6_K : Layout<256, 210, 16, 32, 63, 2> {
+template <int Pieces>
+struct Q6_K : Layout<256, 210, 16, 32, 63, Pieces> {
+  using Stored = Q6_K<1>;
+
   template <class In, class Out>
   static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
-    const Quad scales = in.quad(184 + 8 * piece);  // they are its last two words
+    const Quad scales = in.quad(Pieces == 1 ? 192 : 184 + 8 * piece);  // a half's are its last two words
     const Vec d = half(in.word(206) >> 16);
     PIM_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const Quad high = in.quad(128 + 32 * piece + 16 * side);
+    for (int part = 0; part < 4 / Pieces; ++part) {
+      const int later = Pieces == 1 ? part / 2 : piece, side = part % 2;
+      const Quad high = in.quad(128 + 32 * later + 16 * side);
       PIM_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
-        const Quad low = in.quad(64 * piece + 32 * odd + 16 * side);
+        const Quad low = in.quad(64 * later + 32 * odd + 16 * side);
         PIM_UNROLL
         for (int i = 0; i < 8; ++i) {
-          const int run = i / 4 * 2 + odd, group = 2 * run + side;
-          // The signed byte goes to the top of the word.
+          const int run = i / 4 * 2 + odd, group = part / 2 * 8 + 2 * run + side;
           if (i % 4 == 0)
-            out.scale(group, d * 0x1p-24f * to_float(scales.at[2 + group / 4] << (24 - group % 4 * 8) & 0xFF000000));
+            out.scale(group, d * 0x1p-24f * to_float(byte_at_top(scales.at[2 * Pieces - 2 + group / 4], group % 4)));
           out.codes(4 * group + i % 4, of_bytes(low.at[i % 4], i / 4 * 4, 4) | moved(high.at[i % 4], 2 * run, 2, 4));
         }
       }
@@ -205,6 +210,11 @@ struct Q3_K : Layout<256, 110, 16, 4, 7> {
   static PIM_INLINE void unpack(const In& in, Out& out, int) {
     const Quad tail = in.quad(92);  // the scales are its last three words
     const Vec d = half(in.word(106) >> 16);
+    // Six bits at the top of each byte. Flipping the highest takes 32 from them.
+    Bits scales[4];
+    PIM_UNROLL
+    for (int i = 0; i < 4; ++i)
+      scales[i] = (moved(tail.at[1 + i % 2], i / 2 * 4, 4, 2) | moved(tail.at[3], 2 * i, 2, 6)) ^ kOnes << 7;
     PIM_UNROLL
     for (int side = 0; side < 2; ++side) {
       const Quad third = in.quad(16 * side);
@@ -213,12 +223,18 @@ struct Q3_K : Layout<256, 110, 16, 4, 7> {
         const Quad pairs = in.quad(32 + 32 * later + 16 * side);
         PIM_UNROLL
         for (int run = 4 * later; run < 4 * later + 4; ++run) {
-          const int group = 2 * run + side;
-          const Bits four = of_bytes(tail.at[1 + run / 2 % 2], 4 * later, 4) | moved(tail.at[3], run / 2 * 2, 2, 4);
-          out.scale(group, d * to_float(byte_of(four, group % 4) - 32));
+          out.scale(2 * run + side, d * 0x1p-26f * to_float(byte_at_top(scales[run / 2], (2 * run + side) % 4)));
+        }
+        PIM_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          // Every other run gets its third bit at once, in the two nibbles of each byte.
+          const Bits thirds = of_bytes(third.at[i], 4 * later, 4);
+          const Bits both[] = {
+              (pairs.at[i] & 0x33333333) | levels(thirds, 0x04000400, 0x44404440, 0x04000400, 0x44404440),
+              (pairs.at[i] >> 2 & 0x33333333) | levels(thirds, 0x04040000, 0x04040000, 0x44444040, 0x44444040)};
           PIM_UNROLL
-          for (int i = 0; i < 4; ++i)
-            out.codes(4 * group + i, of_bytes(pairs.at[i], run % 4 * 2, 2) | moved(third.at[i], run, 1, 2));
+          for (int run = 0; run < 4; ++run)
+            out.codes(4 * (8 * later + 2 * run + side) + i, of_bytes(both[run % 2], run / 2 * 4, 4));
         }
       }
     }
@@ -256,6 +272,6 @@ using q2_k = Q2_K;
 using q3_k = Q3_K;
 using q4_k = WithMins<4>;
 using q5_k = WithMins<5>;
-using q6_k = Q6_K;
+using q6_k = Q6_K<2>;
 using iq4_xs = IQ4_XS;
 }  // namespace formats

@@ -11,7 +11,7 @@ from pim_hbm_bypass.torch import addresses_in, lie_transposed
 from pim_moe_core import _native
 from pim_moe_core._formats import TURNS, line_bytes
 from pim_moe_core._paths import chosen_path
-from pim_moe_core.torch._gate import SWIGLU, ClampedSwiGLU
+from pim_moe_core.torch._gate import ClampedSwiGLU
 from pim_moe_core.torch._packed import Packed, detail_of
 from pim_moe_core.torch._recycling import gradient_like
 from pim_moe_core.torch._route import Route
@@ -34,11 +34,12 @@ def moe(
     down: Sequence[Tensor | Packed],
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
-    gate: ClampedSwiGLU = SWIGLU,
+    gate: ClampedSwiGLU,
 ) -> Tensor:
+    """The routing weights are in float32 or in x's dtype."""
     y = torch.empty_like(x)
     tokens, top_k = ids.shape
-    inputs = x.data_ptr(), ids.data_ptr(), weights.data_ptr()
+    inputs = x.data_ptr(), ids.data_ptr(), weights.data_ptr(), weights.dtype != torch.float32
     banks = _banks(gate_up, gate_up_bias), _banks(down, down_bias)
     _native.moe(_engine(x), *inputs, tokens, top_k, *banks, y.data_ptr(), gate)
     return y

@@ -64,23 +64,22 @@ def moe(
                 f"gate_up has {outputs} rows per expert, but SwiGLU needs twice down's {width} columns. "
                 "Pass [E, 2F, H] and [E, H, F], or your own activation=."
             )
-        if (
-            gpu.is_gpu(device)
-            and not _needs_gradient(x, weights, *first, *second, *biases)
-            and _cuda_few.fits(expert_ids.numel(), first, second, dtype=x.dtype)
-        ):
-            weights = _plain(weights, x.dtype if weights.dtype == x.dtype else torch.float32)
+        inputs = x, weights, *first, *second, *biases
+        # Both fused layers take the routing weights as most routers give them, which saves a conversion.
+        given = x.dtype if weights.dtype == x.dtype else torch.float32
+        if not gpu.is_gpu(device):
+            if not _is_recorded(*inputs):
+                ids, weights = _plain(expert_ids, torch.int64), _plain(weights, given)
+                return _cpu.moe(x, ids, weights, first, second, *biases, gate)
+        elif not _needs_gradient(*inputs) and _cuda_few.fits(expert_ids.numel(), first, second, dtype=x.dtype):
             run = _ops.few_tokens if _is_recorded() else _cuda_few.moe
-            return run(x, _plain(expert_ids, torch.int64), weights, first[0], second[0], *biases, gate)
+            return run(x, _plain(expert_ids, torch.int64), _plain(weights, given), first[0], second[0], *biases, gate)
         weights = _plain(weights, torch.float32)
         y: Tensor
-        if not _is_recorded(x, weights, *first, *second, *biases):
-            arguments = x, _plain(expert_ids, torch.int64), weights, first, second, *biases
-            if activation is None:
-                return back_end(x).moe(*arguments)  # type: ignore[no-any-return]
-            if not gpu.is_gpu(device):
-                return _cpu.moe(*arguments, gate)
-        elif activation is None and not (is_packed(first) or is_packed(second)):
+        if activation is None and not _is_recorded(*inputs):
+            y = back_end(x).moe(x, _plain(expert_ids, torch.int64), weights, first, second, *biases)
+            return y
+        if activation is None and not (is_packed(first) or is_packed(second)):
             y, _ = _ops.moe(x, *route(expert_ids, experts), weights, first, second, *biases)
             return y
     routed = route(expert_ids, experts)
