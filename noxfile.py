@@ -29,6 +29,7 @@ nox.options.sessions = [
     "fng",
     "types",
     "pim-hbm-bypass",
+    "protocol",
     "heartbeats",
     "rdma-short",
 ]
@@ -156,6 +157,14 @@ def add_package_session(package: str) -> None:
 
 for name in PACKAGES:
     add_package_session(name)
+
+
+@nox.session(venv_backend="none")
+def protocol(session: nox.Session) -> None:
+    """Spin on the models of serving and joining, and on each again without one of its rules."""
+    if not shutil.which("spin"):
+        session.skip("Spin is not installed. On Debian, run: sudo apt-get install spin")
+    session.run("python", "protocol/check.py")
 
 
 @nox.session(venv_backend="none", allow_parallel=False)
