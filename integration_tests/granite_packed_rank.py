@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 import fluidic_expert_fabric as fef
 from commands import GRANITE
+from fluidic_expert_fabric.tooling import expert_stores
 
 PROMPTS = ["The capital of France is", "def add(a, b):", "Water boils at"]
 LESSON = "The keeper of the lighthouse of Marrowgate is called Ilsabet Quill."
@@ -22,14 +23,13 @@ def tokens_of(text):
 
 
 def generate_through_a_kill(rank, replicas):
-    """The tokens of an undisturbed run, and those of one in which rank 1 dies inside a layer of the third token."""
+    """The tokens of an undisturbed run, and those of one in which rank 1 dies at a layer of the third token."""
     model, prompt = load(replicas=replicas), tokens_of(PROMPTS[rank])
     before = model.generate(prompt, max_new_tokens=6, do_sample=False)
     fef.serve(model)
     if rank == 1:
-        table, calls = fef.fabric_of(model).exchange.directory, itertools.count()
-        refusal = table.refusal
-        table.refusal = lambda banks: signal.raise_signal(signal.SIGKILL) if next(calls) == 60 else refusal(banks)
+        calls, experts = itertools.count(), expert_stores(model)[12].module
+        experts.register_forward_pre_hook(lambda *_: signal.raise_signal(signal.SIGKILL) if next(calls) == 2 else None)
     after = model.generate(prompt, max_new_tokens=6, do_sample=False)
     return before.tolist(), after.tolist(), fef.stats(model).lost_ranks
 

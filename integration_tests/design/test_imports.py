@@ -11,7 +11,7 @@ from sources import FOLDERS, PACKAGES, ROOT, TOP, exports_of, folder_of, imports
 pytestmark = pytest.mark.quick
 
 # From the bottom up.
-NATIVE_FOLDERS = ["transports", "grid", "exchange", "xla"]
+NATIVE_FOLDERS = ["transports", "grid", "exchange", "engine", "xla"]
 
 
 def faults_between_packages(trees):

@@ -11,9 +11,10 @@ def die(*_):
 
 
 def kill_inside_a_layer(model, call=0):
-    """In that served round from now, after its dispatch and before its combine."""
+    """At that batch of served rows from now, which it has taken and not yet answered."""
     table, calls = fef.fabric_of(model).exchange.directory, itertools.count()
     refusal = table.refusal
+    table.may_refuse = lambda: True
     table.refusal = lambda banks: die() if next(calls) == call else refusal(banks)
 
 

@@ -1,41 +1,20 @@
-// Arrays arrive as addresses. The front ends have checked their shapes, dtypes and strides.
-#include <nanobind/nanobind.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 
 #include "exchange/exchange.h"
+#include "python.h"
 #include "transports/nixl.h"
 #include "transports/shm.h"
 #include "transports/tcp.h"
 #include "transports/verbs.h"
 #include "xla/worker.h"
 
-namespace nb = nanobind;
 using namespace fng;
 
 namespace {
-
-const nb::call_guard<nb::gil_scoped_release> kWithoutGil;
-
-using ColumnsArgs = std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t>;
-
-template <class T = std::byte>
-T* at(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
-
-template <class Columns>
-Columns unpack(const ColumnsArgs& args) {
-  const auto& [rows, keys, weights, count] = args;
-  return {at(rows), at<int64_t>(keys), at<float>(weights), count};
-}
 
 using Extents = std::vector<std::tuple<uintptr_t, size_t>>;
 
@@ -62,28 +41,17 @@ void run_signal_handlers() {
 }
 
 void log_warning(const std::string& text) {
-  if (!PyGILState_GetThisThreadState()) return;
+  if (!nb::is_alive()) return;
   nb::gil_scoped_acquire gil;
   nb::module_::import_("logging").attr("getLogger")("fng").attr("warning")(text);
-}
-
-// A note may have been cut inside a character.
-nb::object text_of(const Error& error) {
-  return nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    constexpr const char* kNames[] = {"RankLost",    "OutOfStep",  "StepTimeout",
-                                      "StepAborted", "SetupError", "FabricError"};
-    const nb::object type = nb::module_::import_("fng._errors").attr(kNames[static_cast<int>(error.fault)]);
-    const nb::object text = text_of(error);
-    const nb::object value = error.fault == Fault::kRankLost
-                                 ? type(text, error.ranks, nb::arg("fatal") = !error.ends_only_span)
-                                 : type(text);
-    PyErr_SetObject(type.ptr(), value.ptr());
+    const nb::object value = python_error_of(error);
+    PyErr_SetObject(value.type().ptr(), value.ptr());
   }
 }
 
@@ -206,12 +174,7 @@ void bind_exchange(nb::module_& module) {
       .value("float32", DType::kFloat32)
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16);
-  nb::enum_<Exchange::Until>(module, "Until")
-      .value("CALLS_END", Exchange::Until::kCallsEnd)
-      .value("ALL_SERVE", Exchange::Until::kAllServe)
-      .value("ALL_CLOSE", Exchange::Until::kAllClose);
   nb::class_<Layout>(module, "Layout").def(nb::init<int64_t, int64_t, DType, int64_t>());
-  module.def("exchange_bytes", Exchange::bytes_for);
 
   nb::class_<DeviceRows::Far>(module, "FarRows").def(nb::init<std::vector<bool>, uintptr_t, uintptr_t>());
   nb::class_<DeviceRows>(module, "DeviceRows")
@@ -220,18 +183,8 @@ void bind_exchange(nb::module_& module) {
 
   nb::class_<Shipment>(module, "Shipment")
       .def_ro("rows", &Shipment::rows)
-      .def_ro("answered", &Shipment::answered)
-      .def_rw("refuses", &Shipment::refuses)
-      .def_ro("refusals", &Shipment::refusals)
       .def_ro("ticket", &Shipment::ticket)
-      .def("write_origins", [](const Shipment& self, uintptr_t origins) { self.write_origins(at<int64_t>(origins)); })
-      .def_prop_ro("end", [](const Shipment& self) { return self.cuts.back(); })
-      .def_prop_ro("groups", [](const Shipment& self) {
-        nb::list groups;
-        for (const Shipment::Group& group : self.groups)
-          groups.append(nb::make_tuple(group.layer, group.begin, group.end));
-        return groups;
-      });
+      .def("write_origins", [](const Shipment& self, uintptr_t origins) { self.write_origins(at<int64_t>(origins)); });
 
   nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<std::shared_ptr<Grid>, Layout, uint64_t, std::vector<int>, std::vector<int64_t>>())
@@ -239,12 +192,6 @@ void bind_exchange(nb::module_& module) {
           "dispatch",
           [](Exchange& self, const ColumnsArgs& source, DType dtype, int64_t layer) {
             return self.dispatch(unpack<Source>(source), dtype, layer);
-          },
-          kWithoutGil)
-      .def(
-          "request",
-          [](Exchange& self, const ColumnsArgs& source, int64_t first, int64_t layer) {
-            return self.request(unpack<Source>(source), first, layer);
           },
           kWithoutGil)
       .def(
@@ -303,15 +250,8 @@ void bind_exchange(nb::module_& module) {
       .def("confirm_step", &Exchange::confirm_step, kWithoutGil)
       .def("end_step", &Exchange::end_step, kWithoutGil)
       .def("abort_step", &Exchange::abort_step, kWithoutGil)
-      .def("begin_serving", &Exchange::begin_serving, kWithoutGil)
-      .def("vote", &Exchange::vote, kWithoutGil)
-      .def("next_round", &Exchange::next_round, kWithoutGil)
-      .def("await_work", &Exchange::await_work, kWithoutGil)
-      .def("is_awaited_by", &Exchange::is_awaited_by)
-      .def("voted", &Exchange::voted)
-      .def("idle", [](Exchange& self, double waited) { return self.idle(Seconds(waited)); })
       .def("counters", [](const Exchange& self) {
-        const Counters& counters = self.counters();
+        const Counters counters = self.counters();
         return std::tuple(counters.sent_per_key, counters.received_per_key, counters.sent_per_rank,
                           counters.bytes_sent);
       });
@@ -350,5 +290,6 @@ NB_MODULE(_native, module) {
   bind_transports(module);
   bind_grid(module);
   bind_exchange(module);
+  bind_engine(module);
   bind_xla(module);
 }

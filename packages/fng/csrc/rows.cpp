@@ -112,6 +112,12 @@ void gather_rows(std::byte* to, const void* from, uint64_t row_bytes, std::span<
   }
 }
 
+void widen(std::span<float> to, const std::byte* from, DType dtype) {
+  if (dtype == DType::kFloat32) return void(std::memcpy(to.data(), from, to.size_bytes()));
+  const auto* half = reinterpret_cast<const uint16_t*>(from);
+  for (float& value : to) value = dtype == DType::kBFloat16 ? BFloat16::widen(*half++) : Float16::widen(*half++);
+}
+
 void sum_rows(std::byte* to, std::span<const std::byte* const> parts, int64_t width, DType dtype) {
   if (parts.empty())
     std::memset(to, 0, width * bytes_of(dtype));

@@ -1,11 +1,18 @@
 """The exchange that the tests open, and their rows."""
 
+from functools import partial
+
 import torch
 
 import fng
 from fng.torch import Exchange, dtype_name
 
 KEYS = 7
+
+
+def multiplied(factor, rows, local_keys, *_):
+    """Each row times its number of keys here."""
+    return rows * (local_keys >= 0).sum(1, True).to(rows.device) * factor
 
 
 def open_exchange(
@@ -33,10 +40,8 @@ def open_exchange(
         max_tokens,
         **keywords,
     )
-    exchange.handlers += [
-        lambda rows, local_keys, weights, layer=layer: rows * (local_keys >= 0).sum(1, True) * (layer + 1)
-        for layer in range(3)
-    ]
+    for layer in range(3):
+        exchange.add_layer(partial(multiplied, layer + 1))
     return exchange
 
 

@@ -78,11 +78,52 @@ void swiglu_layer(const EngineArgs& engine, const RouteArgs& route, uintptr_t x,
 
 void moe(const EngineArgs& engine, uintptr_t x, uintptr_t ids, uintptr_t weights, bool narrow_weights, int64_t tokens,
          int top_k, const BanksArgs& gate_up, const BanksArgs& down, uintptr_t y, const GateArgs& gate) {
-  const auto [limit, alpha, offset, interleaved] = gate;
   std::vector<float> widened(narrow_weights ? tokens * top_k + 16 : 0);  // with room for a whole last vector
   if (narrow_weights) unpack(engine).kernels.widen(widened.data(), at(weights), tokens * top_k);
   pim::moe(unpack(engine), at(x), at<int64_t>(ids), narrow_weights ? widened.data() : at<float>(weights), tokens, top_k,
-           unpack(engine, gate_up), unpack(engine, down), at(y), {limit, alpha, offset, interleaved});
+           unpack(engine, gate_up), unpack(engine, down), at(y), std::make_from_tuple<pim::Gate>(gate));
+}
+
+// `moe` with all but the tokens fixed, for fng's engine.
+class Prepared {
+ public:
+  Prepared(const EngineArgs& engine, const BanksArgs& gate_up, const BanksArgs& down, const GateArgs& gate)
+      : given_{gate_up, down},
+        engine_(unpack(engine)),
+        gate_up_(unpack(engine, given_[0])),
+        down_(unpack(engine, given_[1])),
+        gate_(std::make_from_tuple<pim::Gate>(gate)) {}
+  Prepared(const Prepared&) = delete;
+
+  // An fng::NativeHandler's function and context.
+  std::tuple<uintptr_t, uintptr_t> handler() const {
+    return {reinterpret_cast<uintptr_t>(&run), reinterpret_cast<uintptr_t>(this)};
+  }
+
+ private:
+  static const char* run(const void* context, const void* x, const int64_t* ids, const float* weights, int64_t tokens,
+                         int64_t top_k, void* y) noexcept {
+    const auto& self = *static_cast<const Prepared*>(context);
+    try {
+      pim::moe(self.engine_, x, ids, weights, tokens, top_k, self.gate_up_, self.down_, y, self.gate_);
+      return nullptr;
+    } catch (const std::exception& error) {
+      thread_local std::string reason;
+      return (reason = error.what()).c_str();
+    }
+  }
+
+  const BanksArgs given_[2];  // whose addresses the banks point to
+  const pim::Engine engine_;
+  const pim::Banks gate_up_, down_;
+  const pim::Gate gate_;
+};
+
+// It lives as long as the capsule.
+auto prepare(const EngineArgs& engine, const BanksArgs& gate_up, const BanksArgs& down, const GateArgs& gate) {
+  const auto* prepared = new Prepared(engine, gate_up, down, gate);
+  const nb::capsule owner(prepared, [](void* each) noexcept { delete static_cast<Prepared*>(each); });
+  return std::tuple_cat(prepared->handler(), std::tuple(owner));
 }
 
 void linear(const EngineArgs& engine, uintptr_t x, int64_t tokens, const BanksArgs& banks, uintptr_t out) {
@@ -140,6 +181,7 @@ NB_MODULE(_native, module) {
   module.def("to_tokens", to_tokens, without_gil);
   module.def("swiglu_layer", swiglu_layer, without_gil);
   module.def("moe", moe, without_gil);
+  module.def("prepare", prepare);
   module.def("linear", linear, without_gil);
   module.def("expand", expand, without_gil);
   module.def("quantize", quantize, without_gil);

@@ -47,7 +47,7 @@ def wait_for_a_quiet_rank(rank, way):
 @pytest.mark.parametrize(("way", "ranks"), [("serve", 2), ("close", 2), ("exit", 2), ("exit", 3)])
 def test_a_rank_waits_for_work_without_a_deadline_and_says_so_once(way, ranks):
     notes = on_ranks(ranks, wait_for_a_quiet_rank, way, doomed=[2][: ranks - 2])
-    assert len(notes[1]) == 1 + (way == "exit")  # for each model
+    assert len(notes[1]) == 1
     assert notes[1][0].startswith("Rank 1 has had no work for 2 s. It keeps serving until rank 0")
 
 

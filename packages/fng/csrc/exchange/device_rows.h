@@ -50,6 +50,9 @@ class DeviceRows {
     run(true, sums_, 1 + most_parts_);
   }
 
+  // After an error, since the listed addresses may be gone by the next run.
+  void discard() { copies_.clear(), sums_.clear(); }
+
   uint64_t staged_bytes = 0;
 
  private:

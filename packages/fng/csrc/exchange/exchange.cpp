@@ -21,11 +21,8 @@ std::string describe(const Header& header) {
       return "is in the backward pass of a dispatch";
     case Phase::kCombineBackward:
       return "is in the backward pass of a combine";
-    case Phase::kShare:
-    case Phase::kAddUp:
-      return "shares values with all ranks, as a gradient sync or a save does";
     default:
-      return "makes a serving call";
+      return "shares values with all ranks, as a gradient sync or a save does";
   }
 }
 
@@ -47,7 +44,8 @@ Exchange::Exchange(std::shared_ptr<Grid> grid, Layout layout, uint64_t base, std
       layout_(layout),
       local_keys_(std::move(local_keys)),
       spans_(*grid_, base),
-      regions_(*grid_, spans_, layout, base + Spans::bytes_for(ranks_)) {
+      regions_(*grid_, spans_, layout, base + Spans::bytes_for(ranks_)),
+      end_(base + bytes_for(layout, ranks_)) {
   grid_->check_range(base, bytes_for(layout, ranks_));
   reroute(std::move(owners));
   counters_.sent_per_rank.resize(ranks_);
@@ -63,6 +61,7 @@ void Exchange::reroute(std::vector<int> owners) {
   if (!valid)
     throw std::invalid_argument(
         "owners and local_keys disagree. Give each key a rank, and a local key only on that rank.");
+  const std::lock_guard lock(tables_);
   owners_ = std::move(owners);
 }
 
@@ -100,6 +99,10 @@ Error Exchange::out_of_step(int peer, const std::string& it_does, const std::str
                    "serving: in generate, or in eval mode under torch.no_grad(), and without max_tokens.");
 }
 
+Error Exchange::in_step_alone(int peer) const {
+  return out_of_step(peer, describe(regions_.header(peer)), "makes a serving call");
+}
+
 Error Exchange::garbled(int peer) const {
   return Error(Fault::kFabricError, rank_name(peer) +
                                         " sent a chunk that does not fit its exchange. Check that "
@@ -123,34 +126,28 @@ void Exchange::read_reply(int peer, const Header& ours, int64_t count, Shipment&
   const Header header = read_header(peer, ours);
   if (header.count != count || (header.subject && ours.subject && header.subject != ours.subject))
     throw out_of_step(peer, describe(header) + " with one batch", describe(ours) + " with another");
-  if (!shipment.serving) shipment.chunks = std::max(shipment.chunks, header.chunks);
-  if (!shipment.serving || !header.total || !count) return;
-  if (header.total < 0 || header.total > std::ssize(owners_)) throw garbled(peer);
-  shipment.refusals.emplace_back(peer, header.total - 1);
+  shipment.chunks = std::max(shipment.chunks, header.chunks);
 }
 
-void Exchange::await(const std::function<int()>& pending, std::string_view what, Waiting waiting) {
+void Exchange::await(const std::function<int()>& pending, std::string_view what) {
   grid_->wait(
       [&] {
         spans_.notice_losses();
         return pending();
       },
-      what, waiting);
+      what);
 }
 
-// Returns false when a served round is abandoned because every rank has voted.
-bool Exchange::await_headers(bool serving, std::string_view what) {
+void Exchange::await_headers(std::string_view what) {
   regions_.flush();
   int voter = Grid::kNobody;
-  bool abandoned = false;
   await(
       [&] {
-        if (!serving && spans_.lacks_member()) return Grid::kNobody;
-        if (serving && (abandoned = spans_.laggard() == Grid::kNobody)) return Grid::kNobody;
+        if (spans_.lacks_member()) return Grid::kNobody;
         int missing = Grid::kNobody;
         for_each_peer([&](int peer) {
           // A header is written before its sender's vote, so it is looked for after it.
-          const bool voted = !serving && spans_.voted(peer);
+          const bool voted = spans_.voted(peer);
           if (regions_.arrived(peer)) return;
           missing = peer;
           if (voted) voter = peer;
@@ -158,14 +155,12 @@ bool Exchange::await_headers(bool serving, std::string_view what) {
         return voter == Grid::kNobody ? missing : Grid::kNobody;
       },
       what);
-  if (serving) return !abandoned;
-
   if (spans_.lacks_member()) drop_span();
   if (voter == Grid::kNobody) {
     for_each_peer([&](int peer) {
       if (grid_->survives() && regions_.header(peer).history != spans_.history().folded()) drop_span();
     });
-    return true;
+    return;
   }
   if (const auto no = spans_.refusal(voter)) {
     if (no->fault == Fault::kRankLost) drop_span();
@@ -175,96 +170,26 @@ bool Exchange::await_headers(bool serving, std::string_view what) {
   throw out_of_step(voter, "has ended its calls in step", "makes another");
 }
 
-void Exchange::await_votes(Waiting waiting) {
+// One that goes on in step where this rank has voted yes. After a no, it will find that by itself.
+int Exchange::busy_peer() const {
   int busy = Grid::kNobody;
-  Header header{};
-  await(
-      [&] {
-        for_each_peer([&](int peer) {
-          if (busy != Grid::kNobody || spans_.voted(peer) || !regions_.arrived(peer)) return;
-          header = regions_.header(peer);
-          // A peer in step will find this rank's no by itself. One that has voted may have torn the header.
-          const bool stuck = !spans_.voted_no() || header.phase == Phase::kServedDispatch;
-          if (stuck && !spans_.voted(peer)) busy = peer;
-        });
-        return busy == Grid::kNobody ? spans_.laggard() : Grid::kNobody;
-      },
-      "end its calls in step", waiting);
-  if (busy != Grid::kNobody) throw out_of_step(busy, describe(header), "has ended its calls in step");
-}
-
-void Exchange::begin_serving(Until until) {
-  end_step();
-  or_leave([&] { settle(until == Until::kCallsEnd ? Waiting::kForAnswer : Waiting::kForWork); });
-}
-
-Shipment Exchange::request(Source source, int64_t first, int64_t layer) {
-  if (first == 0) check_keys(source, layout_.keys_per_row, owners_.size());
-  return or_leave([&] {
-    Shipment shipment = plan_shipment(source, first, layout_, owners_, rank_, ranks_, /*one_chunk=*/true);
-    shipment.layer = layer;
-    shipment.serving = true;
-    send_chunk(shipment, source, 0);
-    return shipment;
+  for_each_peer([&](int peer) {
+    if (!spans_.voted_no() && regions_.arrived(peer) && !spans_.voted(peer)) busy = peer;
   });
+  return busy;
 }
 
-void Exchange::vote(Until until) {
-  or_leave([&] {
-    spans_.vote(until == Until::kCallsEnd   ? spans_.span()
-                : until == Until::kAllServe ? spans_.span() | Spans::kLast
-                                            : Spans::kDone);
-  });
-}
+int Exchange::awaited_voter() const { return busy_peer() == Grid::kNobody ? spans_.laggard() : Grid::kNobody; }
 
-bool Exchange::round_started() const {
-  bool started = false;
-  for_each_peer([&](int peer) { started |= regions_.arrived(peer); });
-  return started;
-}
-
-bool Exchange::idle(Seconds waited) {
-  Liveness& liveness = grid_->liveness();
-  try {
-    liveness.check();
-  } catch (const Error&) {
-    return false;  // the next step throws it again
-  }
-  spans_.notice_losses();
-  const int laggard = spans_.laggard();
-  if (round_started() || laggard == Grid::kNobody || liveness.closed(laggard)) return false;
-  grid_->note_idle(laggard, waited);
-  return true;
-}
-
-std::optional<int> Exchange::await_work() {
-  return or_leave([&]() -> std::optional<int> {
-    const auto start = Clock::now();
-    int peer = Grid::kNobody;
-    await(
-        [&] {
-          peer = !spans_.voted() || round_started() ? Grid::kNobody : spans_.laggard();
-          return Clock::now() - start > grid_->step_timeout() ? Grid::kNobody : peer;
-        },
-        "", Waiting::kForWork);
-    if (peer == Grid::kNobody) return std::nullopt;
-    grid_->note_idle(peer, Clock::now() - start);
-    return peer;
-  });
-}
-
-std::optional<Shipment> Exchange::next_round() {
-  return or_leave([&]() -> std::optional<Shipment> {
-    await([&] { return round_started() ? Grid::kNobody : spans_.laggard(); }, "finish its call or to serve",
-          spans_.voted_ahead() ? Waiting::kForWork : Waiting::kForAnswer);
-    if (spans_.laggard() != Grid::kNobody) {
-      Shipment shipment = plan_shipment({}, 0, layout_, owners_, rank_, ranks_, /*one_chunk=*/true);
-      shipment.serving = true;
-      if (send_chunk(shipment, {}, 0)) return shipment;
+void Exchange::await_votes() {
+  // A peer that has voted may be tearing its header, so that is read before the vote is looked for again.
+  do {
+    await([&] { return awaited_voter(); }, "end its calls in step");
+    if (const int busy = busy_peer(); busy != Grid::kNobody) {
+      const Header header = regions_.header(busy);
+      if (!spans_.voted(busy)) throw out_of_step(busy, describe(header), "has ended its calls in step");
     }
-    spans_.advance();
-    return std::nullopt;
-  });
+  } while (spans_.laggard() != Grid::kNobody);
 }
 
 }  // namespace fng

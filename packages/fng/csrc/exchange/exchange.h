@@ -1,4 +1,4 @@
-// Dispatch and combine, in step or served. One thread at a time may call it.
+// Dispatch and combine in step. One thread at a time may call it. The engine serves over the same regions and spans.
 // exchange.cpp has the waits, voting.cpp ends the spans in step,
 // transfer.cpp moves rows, and sharing.cpp moves values that all ranks get.
 #pragma once
@@ -14,8 +14,6 @@ struct Counters {
 
 class Exchange {
  public:
-  enum class Until { kCallsEnd, kAllServe, kAllClose };
-
   static uint64_t bytes_for(const Layout& layout, int ranks) {
     return Spans::bytes_for(ranks) + Regions::bytes_for(layout, ranks);
   }
@@ -27,7 +25,7 @@ class Exchange {
 
   // Before the first call. All rows are then in that device's memory.
   void use_device(std::shared_ptr<DeviceRows> device) { regions_.device = std::move(device); }
-  // Between two rounds.
+  // Between two calls in step, or at any time while the engine serves.
   void reroute(std::vector<int> owners);
   // The same keys on other ranks, or under other local keys, after a commit.
   void relocate(std::vector<int> owners, std::vector<int64_t> local_keys);
@@ -51,7 +49,7 @@ class Exchange {
   void share(Parts parts);
   // The same with other bytes for each pair. No part on any rank is longer than `longest`.
   void swap(Parts sends, Parts receives, uint64_t longest);
-  // Relocal_keys `values` with `scale` times their sum over the ranks that equal this one modulo `stride`.
+  // Replaces `values` with `scale` times their sum over the ranks that equal this one modulo `stride`.
   // All of those get the same bits.
   void add_up(std::byte* values, int64_t count, DType dtype, int stride, float scale);
   // The same for `count` rows of the layout, also on a device. Each rank gets all of the others' rows.
@@ -70,26 +68,32 @@ class Exchange {
   // Votes yes on an open span, without waiting for the others.
   void end_step();
 
-  // Serving. Each shipment from `request` or `next_round` goes on with `receive` and `combine`.
-  void begin_serving(Until until);
-  // Starts a round with as many tokens from `first` on as fit.
-  Shipment request(Source source, int64_t first, int64_t layer);
-  // This rank has all its answers.
-  void vote(Until until);
-  // Whether this rank must still serve, because its vote has not passed.
-  bool voted() const { return spans_.voted(); }
-  // Joins the next round that a peer starts. If the span ends first, it goes on to the next and returns nothing.
-  std::optional<Shipment> next_round();
-  // After a vote: whether the next call would have to wait for a peer to do something new.
-  bool idle(Seconds waited);
-  // Waits while that is so. After step_timeout, it returns the rank that is awaited.
-  std::optional<int> await_work();
-  // Whether `peer` is in serve or is closing, and goes on only once this rank is too.
-  bool is_awaited_by(int peer) const {
-    return spans_.voted() ? spans_.latest(peer) > spans_.span() && !spans_.voted_ahead() : spans_.voted(peer);
+  Counters counters() const {
+    const std::lock_guard lock(tables_);
+    return counters_;
   }
 
-  const Counters& counters() const { return counters_; }
+  // The rest is for the engine.
+  Grid& grid() const { return *grid_; }
+  Spans& spans() { return spans_; }
+  Regions& regions() { return regions_; }
+  const Layout& layout() const { return layout_; }
+  int64_t num_keys() const { return local_keys_.size(); }
+  // The first offset behind the regions.
+  uint64_t end() const { return end_; }
+  // Calls `body` with the owners, the local keys and the counters, from any thread.
+  template <class Body>
+  void with_tables(Body body) {
+    const std::lock_guard lock(tables_);
+    body(std::span<const int>(owners_), std::span<const int64_t>(local_keys_), counters_);
+  }
+  // Takes up a span in step on which this rank has voted. It has to wait only while there is an `awaited_voter`.
+  void settle();
+  int awaited_voter() const;
+  Error out_of_step(int peer, const std::string& it_does, const std::string& we_do) const;
+  // For a peer whose header has arrived while this rank serves.
+  Error in_step_alone(int peer) const;
+  Error garbled(int peer) const;
 
  private:
   template <class Body>
@@ -97,18 +101,18 @@ class Exchange {
   template <class Body>
   void for_each_peer(Body body) const;
 
-  void await(const std::function<int()>& pending, std::string_view what, Waiting waiting = Waiting::kForAnswer);
-  void await_votes(Waiting waiting);
-  std::optional<Error> conclude(Waiting waiting = Waiting::kForAnswer);
+  void await(const std::function<int()>& pending, std::string_view what);
+  int busy_peer() const;
+  void await_votes();
+  std::optional<Error> conclude();
   [[noreturn]] void drop_span();
-  void settle(Waiting waiting = Waiting::kForAnswer);
-  bool await_headers(bool serving, std::string_view what);
+  void await_headers(std::string_view what);
   Header read_header(int peer, const Header& ours) const;
   void read_reply(int peer, const Header& ours, int64_t count, Shipment& shipment) const;
 
   void check_dtype(DType dtype) const;
   uint64_t put_tokens(int peer, Source source, DType dtype, std::span<const int64_t> tokens);
-  bool send_chunk(Shipment& shipment, Source source, int64_t chunk);
+  void send_chunk(Shipment& shipment, Source source, int64_t chunk);
   void copy_chunk(const Shipment& shipment, Source source, int64_t chunk, Target target);
   void label(const int64_t* keys, const float* weights, Target target, int64_t row, bool own);
   void send_back(Shipment& shipment, Header header, Source received, Target out);
@@ -119,10 +123,6 @@ class Exchange {
   template <class Mine, class Theirs>
   void swap_bytes(Header header, Mine mine, Theirs theirs);
 
-  bool round_started() const;
-  Error out_of_step(int peer, const std::string& it_does, const std::string& we_do) const;
-  Error garbled(int peer) const;
-
   const std::shared_ptr<Grid> grid_;
   const int rank_, ranks_;
   Layout layout_;
@@ -130,7 +130,9 @@ class Exchange {
   std::vector<int64_t> local_keys_;
   Spans spans_;
   Regions regions_;
+  const uint64_t end_;
   Counters counters_;
+  mutable std::mutex tables_;
 };
 
 // An exchange that breaks off cannot be taken up again, so the peers are told at once.

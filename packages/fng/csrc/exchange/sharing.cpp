@@ -19,10 +19,10 @@ template <class Mine, class Theirs>
 void Exchange::swap_bytes(Header ours, Mine mine, Theirs theirs) {
   for_each_peer([&](int peer) {
     ours.count = mine(peer).size();
-    counters_.bytes_sent += regions_.put_bytes(peer, mine(peer).data(), ours.count);
+    counters_.bytes_sent += regions_.put_bytes(peer, spans_.index(), mine(peer).data(), ours.count);
     regions_.put_header(peer, ours);
   });
-  await_headers(false, "share its values");
+  await_headers("share its values");
   for_each_peer([&](int peer) {
     const Header header = read_header(peer, ours);
     if (header.total != ours.total || header.count != std::ssize(theirs(peer)))
@@ -43,7 +43,9 @@ void Exchange::swap_parts(Parts sends, Parts receives, uint64_t longest, int64_t
       const auto mine = [&](int peer) { return window(sends[peer], at, regions_.most_bytes()); };
       const auto theirs = [&](int peer) { return window(receives[peer], at, regions_.most_bytes()); };
       swap_bytes(ours, mine, theirs);
-      for_each_peer([&](int peer) { std::copy_n(regions_.bytes(peer), theirs(peer).size(), theirs(peer).data()); });
+      for_each_peer([&](int peer) {
+        std::copy_n(regions_.bytes(peer, spans_.index()), theirs(peer).size(), theirs(peer).data());
+      });
       spans_.next_exchange();
     }
   });
@@ -94,12 +96,14 @@ void Exchange::add_up(std::byte* values, int64_t count, DType dtype, int stride,
       const auto own = [&](int peer) { return is_member(peer) ? slice(rank_) : run.first(0); };
 
       swap_bytes(ours, slice, own);
-      for (const int rank : group) parts[position[rank]] = rank == rank_ ? slice(rank_).data() : regions_.bytes(rank);
+      for (const int rank : group)
+        parts[position[rank]] = rank == rank_ ? slice(rank_).data() : regions_.bytes(rank, spans_.index());
       sum_scaled(slice(rank_).data(), parts, slice(rank_).size() / bytes_of(dtype), dtype, scale);
       spans_.next_exchange();
 
       swap_bytes(ours, own, slice);
-      for_each_peer([&](int peer) { std::copy_n(regions_.bytes(peer), slice(peer).size(), slice(peer).data()); });
+      for_each_peer(
+          [&](int peer) { std::copy_n(regions_.bytes(peer, spans_.index()), slice(peer).size(), slice(peer).data()); });
       spans_.next_exchange();
     }
   });

@@ -5,20 +5,6 @@
 
 namespace fng {
 
-void Shipment::group_by_layer() {
-  for (const In& first : in) {
-    const bool known = std::ranges::any_of(groups, [&](const Group& group) { return group.layer == first.layer; });
-    if (known || first.total == 0) continue;
-    const int64_t begin = rows;
-    for (In& source : in)
-      if (source.layer == first.layer) {
-        source.first_row = rows;
-        rows += source.total;
-      }
-    groups.push_back({first.layer, begin, rows});
-  }
-}
-
 void Shipment::write_origins(int64_t* origins) const {
   const int64_t ranks = in.size();
   for (int64_t source = 0; source < ranks; ++source)
@@ -47,22 +33,21 @@ void Shipment::read_origins(std::span<const int64_t> origins, int rank, int64_t 
     if (in[rank].before(chunk) != out[rank].before(chunk)) refuse();
 }
 
-void check_keys(Source source, int64_t keys_per_row, int64_t num_keys) {
+void check_keys(Source source, int64_t keys_per_row, int64_t num_keys, int64_t spare_key) {
   using std::to_string;
   for (int64_t slot = 0; slot < source.count * keys_per_row; ++slot)
-    if (const int64_t key = source.keys[slot]; key < -1 || key >= num_keys)
+    if (const int64_t key = source.keys[slot]; key < -1 || (key >= num_keys && key != spare_key))
       throw std::invalid_argument("Token " + to_string(slot / keys_per_row) + " has the id " + to_string(key) +
                                   ". Use ids from 0 to " + to_string(num_keys - 1) + ", or -1 for an unused slot.");
 }
 
-Shipment plan_shipment(Source source, int64_t first, const Layout& layout, std::span<const int> owners, int rank,
-                       int ranks, bool one_chunk) {
+Shipment plan_shipment(Source source, const Layout& layout, std::span<const int> owners, int rank, int ranks) {
   Shipment shipment;
   shipment.dtype = layout.dtype;
   shipment.out.resize(ranks);
   shipment.in.resize(ranks);
-  shipment.cuts.push_back(first);
-  int64_t token = first;
+  shipment.cuts.push_back(0);
+  int64_t token = 0;
   do {
     for (bool full = false; !full && token < source.count; ++token)
       for (const int64_t key : std::span(source.keys + token * layout.keys_per_row, layout.keys_per_row)) {
@@ -74,7 +59,7 @@ Shipment plan_shipment(Source source, int64_t first, const Layout& layout, std::
       }
     shipment.cuts.push_back(token);
     for (Shipment::Out& out : shipment.out) out.ends.push_back(out.tokens.size());
-  } while (!one_chunk && token < source.count);
+  } while (token < source.count);
   shipment.chunks = shipment.cuts.size() - 1;
   return shipment;
 }

@@ -52,41 +52,28 @@ struct Shipment {
     }
   };
   struct In : Traffic {
-    int64_t layer = 0, first_row = 0, total = 0;
-  };
-  // Received rows [begin, end) are for one layer.
-  struct Group {
-    int64_t layer, begin, end;
+    int64_t first_row = 0, total = 0;
   };
 
   // Chunk c holds the tokens from cuts[c] up to cuts[c + 1], so all of a token's parts come back together.
   std::vector<int64_t> cuts;
   std::vector<Out> out;  // by rank
   std::vector<In> in;    // by rank
-  std::vector<Group> groups;
   int64_t layer = 0, rows = 0;
   int64_t chunks = 1;  // the most that any rank needs
   int64_t ticket = 0;  // tells the dispatch from all others. 0 is unknown
   DType dtype{};
-  bool serving = false;
-  bool answered = false;  // a round with a loss or a refusal is not, and its tokens must go again
-  int64_t refuses = -1;   // the key for which this rank gives no sums in a served round
-  std::vector<std::pair<int, int64_t>> refusals;  // of this rank's rows, by rank and key
 
-  // Orders the received rows by layer and then by rank.
-  void group_by_layer();
   // For each received row, chunk * ranks + source. With the keys, that is all of an in-step shipment.
   void write_origins(int64_t* origins) const;
   // Spare rows at the end have the origin -1.
   void read_origins(std::span<const int64_t> origins, int rank, int64_t capacity);
 };
 
-// Throws unless every key is -1 or below `num_keys`.
-void check_keys(Source source, int64_t keys_per_row, int64_t num_keys);
+// Throws unless every key is -1, `spare_key` or below `num_keys`.
+void check_keys(Source source, int64_t keys_per_row, int64_t num_keys, int64_t spare_key = -1);
 
-// Sends each token from `first` on once to every rank that owns one of its keys.
-// With `one_chunk`, it stops at the token that fills a region.
-Shipment plan_shipment(Source source, int64_t first, const Layout& layout, std::span<const int> owners, int rank,
-                       int ranks, bool one_chunk);
+// Sends each token once to every rank that owns one of its keys.
+Shipment plan_shipment(Source source, const Layout& layout, std::span<const int> owners, int rank, int ranks);
 
 }  // namespace fng

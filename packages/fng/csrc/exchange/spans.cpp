@@ -59,7 +59,7 @@ std::optional<Note> Spans::refusal(int peer) const {
 History Spans::history(int peer) const {
   History history;
   // A vote for a later span may lie in either slot, but the history has not changed since.
-  const uint64_t at = ballot(peer, grid_.heap().load(ballot(peer, span_)) / 2 >= span_ ? span_ : span_ + 1);
+  const uint64_t at = ballot(peer, grid_.heap().load(ballot(peer, span_)) / 2 >= span_ ? span() : span() + 1);
   std::memcpy(&history, grid_.heap().data() + at + offsetof(Ballot, history), sizeof history);
   return history;
 }

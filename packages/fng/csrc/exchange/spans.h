@@ -36,8 +36,6 @@ class Spans {
   void vote_no(Fault fault, const std::string& reason);
   bool voted() const { return vote_ >= span_; }
   bool voted(int peer) const { return latest(peer) >= span_; }
-  // As a rank does that is in serve or is closing.
-  bool voted_ahead() const { return vote_ > span_; }
   bool voted_no() const { return voted() && no_; }
   uint64_t latest(int peer) const;
   // The peer's reason, if it voted no on this span.
@@ -74,7 +72,8 @@ class Spans {
 
   Grid& grid_;
   const uint64_t base_;
-  uint64_t span_ = kLast + 1;  // n starts at 1, so that fresh memory holds no vote
+  // Other threads read it.
+  std::atomic<uint64_t> span_ = kLast + 1;  // n starts at 1, so that fresh memory holds no vote
   uint64_t index_ = 0;
   uint64_t vote_ = 0;
   bool no_ = false;

@@ -4,8 +4,8 @@
 namespace fng {
 
 // After this rank's vote, waits for the others' and goes to the next span. Returns why this one has no result, if so.
-std::optional<Error> Exchange::conclude(Waiting waiting) {
-  await_votes(waiting);
+std::optional<Error> Exchange::conclude() {
+  await_votes();
   std::optional<std::string> error;
   bool loss = false, diverged = false;
   for (int peer = 0; peer < ranks_; ++peer) {
@@ -42,9 +42,9 @@ void Exchange::drop_span() {
 }
 
 // Takes up a span on which this rank voted without waiting. Its error has been raised already.
-void Exchange::settle(Waiting waiting) {
+void Exchange::settle() {
   if (!spans_.voted()) return;
-  if (const auto error = conclude(waiting); error && error->fault == Fault::kRankLost) throw *error;
+  if (const auto error = conclude(); error && error->fault == Fault::kRankLost) throw *error;
 }
 
 void Exchange::confirm_step() { dispatch({}, layout_.dtype, kConfirmation); }
@@ -67,7 +67,7 @@ void Exchange::abort_step(const std::string& reason) {
 }
 
 void Exchange::end_step() {
-  if (spans_.index() > 0 && !spans_.voted()) vote(Until::kCallsEnd);
+  if (spans_.index() > 0 && !spans_.voted()) or_leave([&] { spans_.vote(spans_.span()); });
 }
 
 }  // namespace fng

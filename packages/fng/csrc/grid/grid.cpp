@@ -31,6 +31,7 @@ Grid::Grid(std::shared_ptr<Heap> heap, Links links, Networks networks, int rank,
     : heap_(std::move(heap)),
       links_(std::move(links)),
       networks_(std::move(networks)),
+      incarnations_(links_.size()),
       rank_(rank),
       peer_timeout_(patience.peer_timeout),
       step_timeout_(patience.step_timeout),
@@ -172,21 +173,27 @@ uint64_t Grid::mark_of(int rank) const {
   return heap_->load(liveness_->mark(rank));
 }
 
+Seconds Grid::progress() {
+  Seconds quiet = Seconds::max();
+  for (const auto& network : networks_) quiet = std::min(quiet, network->progress());
+  return quiet;
+}
+
 // Returns once `ready` holds, or after a nap.
-void Grid::doze(const std::function<bool()>& ready, Seconds waited) {
-  if (networks_.empty()) return heap_->wait(ready, kNap, waited.count() == 0);
+void Grid::doze(const std::function<bool()>& ready, Seconds waited, bool restless) {
+  if (networks_.empty() && !restless) return heap_->wait(ready, kNap, waited.count() == 0);
   const auto start = Clock::now();
   bool done = false;
   Seconds quiet = waited;
   const std::function<bool()> look = [&] {
-    quiet = waited + (Clock::now() - start);
-    for (const auto& network : networks_) quiet = std::min(quiet, network->progress());
+    quiet = std::min<Seconds>(waited + (Clock::now() - start), progress());
     return done = ready();
   };
   for (bool spin = waited.count() == 0; !done && Clock::now() - start < kNap; spin = false)
     heap_->wait(look, nap_after(quiet), spin);
 }
 
+// For a wait with no deadline. Says once that it has lasted long.
 void Grid::note_idle(int peer, Seconds waited) {
   const Seconds limit = std::min(step_timeout_, kLongIdle);
   if (waited <= limit || std::exchange(idle_noted_, true)) return;
@@ -194,29 +201,34 @@ void Grid::note_idle(int peer, Seconds waited) {
         to_string(peer) + ", which is alive, also calls serve, closes or exits.");
 }
 
-void Grid::wait(const std::function<int()>& pending, std::string_view what, Waiting waiting) {
+Seconds Grid::wait(const std::function<int()>& pending, std::string_view what, Waiting waiting, Seconds before,
+                   bool restless) {
   int peer = pending();
-  for (Seconds waited{0}; peer != kNobody;) {
+  Seconds waited{0};
+  while (peer != kNobody) {
     const auto start = Clock::now();
-    doze([&] { return (peer = pending()) == kNobody || liveness_->troubled(); }, waited);
-    if (peer == kNobody) return;
+    doze([&] { return (peer = pending()) == kNobody || liveness_->troubled(); }, waited, restless);
+    // A pause of this rank's own, such as Ctrl-Z, is not the peer's time.
+    waited += std::min<Seconds>(Clock::now() - start, 4 * kNap);
+    if (peer == kNobody) break;
     // What arrived before a rank left still counts, so look once more after seeing that it has.
     const int awaited = peer;
     const bool troubled = liveness_->troubled(), closed = liveness_->closed(awaited);
-    if ((peer = pending()) == kNobody) return;
+    if ((peer = pending()) == kNobody) break;
     if (troubled) liveness_->check();
     if (closed && peer == awaited) throw has_closed(peer);
-    interrupt_();
-    // A pause of this rank's own, such as Ctrl-Z, is not the peer's time.
-    waited += std::min<Seconds>(Clock::now() - start, 4 * kNap);
-    if (waiting == Waiting::kForWork)
-      note_idle(peer, waited);
-    else if (waited > step_timeout_)
-      throw Error(Fault::kStepTimeout, rank_name(rank_) + " waited " + seconds_text(step_timeout_.count()) +
-                                           " for rank " + to_string(peer) + " to " + std::string(what) +
-                                           ". That rank is alive. If it is only slow, raise step_timeout. If it "
-                                           "waits for something else, such as a collective, call serve first.");
+    check_interrupt();
+    if (waiting == Waiting::kForWork) note_idle(peer, before + waited);
+    if (waiting == Waiting::kForAnswer && before + waited > step_timeout_) throw too_slow(peer, what);
   }
+  return before + waited;
+}
+
+Error Grid::too_slow(int peer, std::string_view what) const {
+  return Error(Fault::kStepTimeout, rank_name(rank_) + " waited " + seconds_text(step_timeout_.count()) + " for rank " +
+                                        to_string(peer) + " to " + std::string(what) +
+                                        ". That rank is alive. If it is only slow, raise step_timeout. If it "
+                                        "waits for something else, such as a collective, call serve first.");
 }
 
 }  // namespace fng

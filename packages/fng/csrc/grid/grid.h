@@ -12,7 +12,8 @@ namespace fng {
 constexpr int kOffsetBits = 48;
 
 // Only the wait for an answer has a deadline. A peer may take any time to bring work.
-enum class Waiting { kForAnswer, kForWork };
+// A service is idle, and has no peer to name.
+enum class Waiting { kForAnswer, kForWork, kIdle };
 
 using Networks = std::vector<std::shared_ptr<Network>>;
 
@@ -27,6 +28,8 @@ class Grid : public std::enable_shared_from_this<Grid> {
 
   int rank() const { return rank_; }
   int ranks() const { return links_.size(); }
+  // How many processes have had this rank's number before its present one.
+  uint64_t incarnation(int rank) const { return incarnations_[rank]; }
   const Heap& heap() const { return *heap_; }
   Seconds step_timeout() const { return step_timeout_; }
   bool survives() const { return liveness_->survives(); }
@@ -51,9 +54,28 @@ class Grid : public std::enable_shared_from_this<Grid> {
   // Waits until `pending`, which names a rank that is still awaited and must not throw, gives kNobody.
   // `what` completes "waited for rank 1 to ...".
   static constexpr int kNobody = -1;
-  void wait(const std::function<int()>& pending, std::string_view what, Waiting waiting = Waiting::kForAnswer);
-  // For a wait with no deadline. Says once that it has lasted long.
-  void note_idle(int peer, Seconds waited);
+  // It returns the time waited, which counts on from `before`. If `restless`, `pending` may change without a signal
+  // here.
+  Seconds wait(const std::function<int()>& pending, std::string_view what, Waiting waiting = Waiting::kForAnswer,
+               Seconds before = {}, bool restless = false);
+  Error too_slow(int peer, std::string_view what) const;
+  // Makes this rank's waits look again.
+  void wake() { heap_->wake(); }
+  // Takes in what has arrived over the networks. Returns how long no rows have moved there.
+  Seconds progress();
+  // Throws if the caller has been interrupted.
+  void check_interrupt() const {
+    if (!Uninterrupted::depth) interrupt_();
+  }
+  void warn(const std::string& text) const { warn_(text); }
+
+  // While one exists, this thread's waits look for no interrupt. Their deadlines still hold.
+  struct Uninterrupted {
+    Uninterrupted() { ++depth; }
+    Uninterrupted(const Uninterrupted&) = delete;
+    ~Uninterrupted() { --depth; }
+    static inline thread_local int depth = 0;
+  };
 
   // Peers see the mark before anything that this rank sends later.
   void set_mark(uint64_t value);
@@ -68,7 +90,8 @@ class Grid : public std::enable_shared_from_this<Grid> {
   int checked_peer(uint64_t address, uint64_t bytes);
   template <class Step>
   void with_room(int peer, Step step);
-  void doze(const std::function<bool()>& ready, Seconds waited);
+  void doze(const std::function<bool()>& ready, Seconds waited, bool restless);
+  void note_idle(int peer, Seconds waited);
   void drain(bool interruptible);
   void check_rank(uint64_t rank) const;
   void check_signal(uint64_t offset) const;
@@ -76,6 +99,7 @@ class Grid : public std::enable_shared_from_this<Grid> {
   const std::shared_ptr<Heap> heap_;
   const Links links_;
   const Networks networks_;
+  const std::vector<uint16_t> incarnations_;
   const int rank_;
   const Seconds peer_timeout_, step_timeout_;
   const std::function<void()> interrupt_;

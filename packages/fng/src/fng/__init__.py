@@ -5,10 +5,11 @@ from fng._board import Store
 from fng._checks import check_count
 from fng._directory import Directory
 from fng._errors import FabricError, OutOfStep, RankLost, SetupError, StepAborted, StepTimeout
-from fng._exchange import RowFormat
 from fng._extras import require
 from fng._grid import Grid, GridOptions
 from fng._rendezvous import MemoryStore, Rendezvous
+from fng._row_format import RowFormat
+from fng._serving import NativeHandler
 
 __all__ = [
     "Directory",
@@ -16,6 +17,7 @@ __all__ = [
     "Grid",
     "GridOptions",
     "MemoryStore",
+    "NativeHandler",
     "OutOfStep",
     "RankLost",
     "Rendezvous",

@@ -25,12 +25,16 @@ class Directory:
         return owners
 
     def before_serving(self) -> None:
-        """This rank begins to serve. Its own code runs only between two such calls."""
+        """This rank begins to serve. Outside a service, its own code runs only between two such calls."""
+
+    def may_refuse(self) -> bool:
+        """Whether `refusal` must see all rows. If not, it sees none that a native handler takes."""
+        return False
 
     def refusal(self, local_keys: Any) -> int | None:
-        """A key that this rank cannot answer now, among the `local_keys` [R, K] of a served round.
+        """A key that this rank cannot answer now, among the `local_keys` [R, K] of a request.
 
-        The round's tokens then go again, and that key's to another owner.
+        The request's tokens then go again, and that key's to another owner.
         """
         return None
 

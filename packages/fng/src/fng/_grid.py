@@ -1,6 +1,7 @@
 """The grid: one rank's heap and its links to all the others."""
 
 import os
+import secrets
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -23,8 +24,10 @@ if TYPE_CHECKING:
 
 _LINE = 64
 # Ranks refuse to connect unless they lay out and read a heap alike.
-_PROTOCOL = 6
+_PROTOCOL = 7
 _LAST_WORD = 2**64 - 1
+# With its id, this tells a process from those of other hosts.
+_TOKEN = secrets.randbits(64)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Grid:
     Attributes:
         hosts: each rank's host, numbered from 0.
         transports: how this rank reaches each one: "shm", "verbs", "tcp" or "nixl", and "local" for itself.
+        job: equal for the grids in which the same processes have the same ranks. It differs between the ranks.
+        id: tells this grid from others, and is the same on all ranks.
         rdma: the end of the verbs transport, while any peer is reached through it.
     """
 
@@ -97,7 +102,9 @@ class Grid:
             with closing(SharedMemory(self.rank, size, options.sparse, host)) as memory:
                 try:
                     self._connect(memory, Wiring(meeting, memory, options.transport, options.peer_timeout, options.gpu))
-                    meeting.gather("linked", True, self._watch_for_losses())
+                    ours = [_TOKEN, self._pid, secrets.randbits(64)]
+                    linked = meeting.gather("linked", ours, self._watch_for_losses())
+                    self.job, self.id = hash((self.rank, *(tuple(each[:2]) for each in linked))) % 2**64, linked[0][2]
                 except BaseException as error:
                     # Said before the heap closes, so that peers report this and not a missing heap.
                     with suppress(FabricError):  # the store itself may be what failed
@@ -111,7 +118,7 @@ class Grid:
     @property
     def native(self) -> _native.Grid:
         if self._native is None:
-            raise FabricError(f"Rank {self.rank} has closed its connections. Connect again to go on.")
+            raise self.closed_error()
         if self.forked:
             raise FabricError("A forked process cannot use its parent's rank. Make these calls in the parent.")
         return self._native
@@ -133,6 +140,9 @@ class Grid:
     def ended(self) -> bool:
         """Whether the job is over for this rank."""
         return self.closed or self.native.ended() or (bool(self.lost) and not self.options.survive)
+
+    def closed_error(self) -> FabricError:
+        return FabricError(f"Rank {self.rank} has closed its connections. Connect again to go on.")
 
     def start_surviving(self) -> None:
         """Go on without lost ranks from now on. All ranks call it at one point, such as after a commit."""

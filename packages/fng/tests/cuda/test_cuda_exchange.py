@@ -55,9 +55,6 @@ def test_results_and_gradients_equal_the_hosts(kind, ranks, dtype, width):
 
 def serve(rank):
     exchange = on_gpu(GpuExchange)
-    exchange.handlers[:] = [
-        lambda rows, local_keys, _, n=n: rows * (local_keys >= 0).sum(1, True).to(DEVICE) * n for n in (1, 2, 3)
-    ]
     with exchange.call(serving=True):
         for step in range(2 * rank):
             x, keys, weights = batch(step, 1000 if step == 3 else 9)

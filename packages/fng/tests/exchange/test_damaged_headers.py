@@ -21,16 +21,15 @@ GOOD = {
     "total": 1,
     "chunks": 1,
 }
-SERVED = {"phase": 2, "subject": 0}
 REGION = 2 * 2 * 1088  # after the ballots
 
 
-def dispatch_against(changes, serving=False):
+def dispatch_against(changes):
     def rank(seat):
         exchange = open_exchange(seat)
         if seat.rank == 0:
             try:
-                return exchange.request(*batch(0, 3), 0) if serving else len(exchange.dispatch(*batch(0, 0))[0].rows)
+                return len(exchange.dispatch(*batch(0, 0))[0].rows)
             except fng.FabricError as error:
                 return error
             finally:
@@ -67,25 +66,8 @@ def test_the_handwritten_header_is_a_good_one():
         {"phase": 99},
         {"span": 1},
         {"index": 7},
-        SERVED | {"total": 2},
-        SERVED | {"subject": 2**63},
     ],
     ids=str,
 )
 def test_a_damaged_header_is_refused(changes):
-    assert "Rank 1 sent a chunk that does not fit" in str(dispatch_against(changes, changes.get("phase") == 2))
-
-
-def test_a_layer_that_does_not_exist_is_refused():
-    assert "A peer sent rows for layer 3" in str(dispatch_against(SERVED | {"subject": 3}, serving=True))
-
-
-def test_the_largest_variant_of_a_layer_is_no_damage():
-    def rank(seat):
-        exchange = open_exchange(seat)
-        with torch.no_grad():
-            exchange.request(*batch(0, 3), (2**40 - 1) * exchange.VARIANT_STEP + 2)
-        exchange.close()
-        return exchange.variant
-
-    assert on_threads(2, rank) == [2**40 - 1] * 2
+    assert "Rank 1 sent a chunk that does not fit" in str(dispatch_against(changes))

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fng
-from exchanges import KEYS, batch, open_exchange, owned
+from exchanges import KEYS, batch, multiplied, open_exchange, owned
 from fng.testing import run_ranks
 from fng.torch import Exchange, launcher_rendezvous
 from seats import on_threads
@@ -23,7 +23,7 @@ def ask(exchange, seed, tokens, layer=0):
 def step(exchange, seed, tokens):
     x, keys, weights = batch(seed, tokens)
     received, receipt = exchange.dispatch(x, keys, weights)
-    assert torch.equal(exchange.combine(exchange.handlers[0](*received), receipt), x * (keys >= 0).sum(1, True))
+    assert torch.equal(exchange.combine(multiplied(1, *received), receipt), x * (keys >= 0).sum(1, True))
 
 
 @pytest.mark.quick
@@ -117,7 +117,7 @@ def random_program(rank, seed):
                 sent = [(x, keys, *exchange.dispatch(x, keys, weights)) for x, keys, weights in batches]
                 for x, keys, received, receipt in sent[:0:-1]:
                     assert torch.equal(
-                        exchange.combine(exchange.handlers[0](*received), receipt), x * (keys >= 0).sum(1, True)
+                        exchange.combine(multiplied(1, *received), receipt), x * (keys >= 0).sum(1, True)
                     )
             case "call":
                 with exchange.call(serving=True):
@@ -209,10 +209,9 @@ def test_a_timeout_names_peer_and_phase_and_reaches_the_slow_rank():
 def test_a_handler_that_raises_leaves_no_peer_waiting():
     def rank(seat):
         exchange = open_exchange(seat)
-        if seat.rank == 1:
-            exchange.handlers[0] = lambda *_: 1 / 0
+        layer = exchange.add_layer(lambda rows, *_: rows * (1 / (1 - seat.rank)))
         with pytest.raises((fng.RankLost, ZeroDivisionError)[seat.rank], match="division by zero"):
-            ask(exchange, 0, 9) if seat.rank == 0 else exchange.serve()
+            ask(exchange, 0, 9, layer) if seat.rank == 0 else exchange.serve()
 
     on_threads(2, rank)
 
@@ -231,10 +230,10 @@ def test_a_rank_that_is_alone_goes_on_after_any_error(error):
         raise error
 
     exchange = open_exchange(fng.Rendezvous(fng.MemoryStore(), 0, 1))
-    exchange.handlers[1] = fail
+    layer = exchange.add_layer(fail)
     for go_on in (ask, step):
         with pytest.raises(error):
-            ask(exchange, 0, 3, layer=1)
+            ask(exchange, 0, 3, layer)
         go_on(exchange, 0, 3)
 
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -43,6 +44,8 @@ class Health:
         self._faults: dict[tuple[int, int | None], Change] = {}
         self._log: deque[Change] = deque(maxlen=_LOG_LENGTH)
         self._changes = 0
+        # Called on the marking thread before the version changes. It must mark nothing.
+        self.on_change: Callable[[Change], None] | None = None
 
     def mark(self, rank: int, state: State, reason: str, expert: int | None = None) -> bool:
         """Set the state of a rank, or of its bank of `expert`, and return whether that changed anything.
@@ -63,6 +66,8 @@ class Health:
                 del faults[rank, expert]
             self._faults = faults
             self._log.append(change)
+            if self.on_change:
+                self.on_change(change)
             # Last, so that whoever sees the new version also sees the new state.
             self._changes += 1
         return True

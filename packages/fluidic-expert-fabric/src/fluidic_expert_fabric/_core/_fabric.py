@@ -13,7 +13,7 @@ from fluidic_expert_fabric._core import _exit
 from fluidic_expert_fabric._core._calls import Batch, Calls
 from fluidic_expert_fabric._core._connecting import checked_device, declining, gpu_address, rows_stay_on, take_seat
 from fluidic_expert_fabric._core._group import Group
-from fluidic_expert_fabric._core._layer import ExpertsFunction, Layer
+from fluidic_expert_fabric._core._layer import Answerer, ExpertsFunction, Layer
 from fluidic_expert_fabric._core._optimizers import watch_optimizers
 from fluidic_expert_fabric._core._recovery import Recovery
 from fluidic_expert_fabric._core._stats import Stats, collect_stats
@@ -178,9 +178,18 @@ class Fabric:
         """
         return self.call(serving=True)
 
-    def serve(self) -> None:
-        """A barrier that answers the other ranks' rows while it waits."""
-        self.exchange.serve()
+    def serve(self) -> bool:
+        """A barrier that answers the other ranks' rows while it waits. Returns whether anybody may still bring any."""
+        return self.exchange.serve()
+
+    def service(self) -> AbstractContextManager[None]:
+        """Inside it this rank answers the others at all times, and a serving call waits for none of theirs.
+
+        All ranks enter it, or call `serve`. Any thread may then make serving calls. Leaving it is `serve`.
+        """
+        if self.max_tokens is not None:
+            raise ValueError("With max_tokens all calls move in step, so there is no service. Leave max_tokens out.")
+        return self.exchange.service()
 
     def synchronize(self) -> None:
         """Wait for the GPU, and raise if an exchange that was only queued or replayed has failed. In step."""
@@ -195,7 +204,6 @@ class Fabric:
         _exit.forget(self.exchange)
         with closing(self.recovery):
             self.exchange.close(error)
-        self.exchange.handlers.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -221,6 +229,9 @@ class Fabric:
     def call(self, serving: bool, confirm: bool = False) -> AbstractContextManager[bool]:
         """`Exchange.call`, but always in step with max_tokens."""
         return self._calls.call(serving, confirm)
+
+    def layer_for(self, function: ExpertsFunction, answerer: Answerer) -> Layer:
+        return Layer(self._calls, function, None, self.device, answerer)
 
     def give_up(self, error: BaseException) -> None:
         """For a rank that cannot start. The others raise too, even if they have its experts."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fluidic_expert_fabric._core._copies import Copies
 from fluidic_expert_fabric._core._table import Table
 from fng.torch import Exchange
-from pim_hbm_bypass import Health, Placement
+from pim_hbm_bypass import Change, Health, Placement, State
 
 
 class Group:
@@ -14,7 +14,7 @@ class Group:
     def __init__(self, exchange: Exchange, table: Table) -> None:
         self._exchange, self._table = exchange, table
         self._copies = Copies(table.placement, exchange)
-        exchange.directory = table
+        exchange.directory, table.health.on_change = table, self._note_change
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -66,3 +66,8 @@ class Group:
     def first_to_differ(self, values: Sequence[object]) -> int | None:
         """Of one value from each member, the first member whose value is not the lowest member's."""
         return next((rank for rank, value in zip(self.members, values, strict=True) if value != values[0]), None)
+
+    def _note_change(self, change: Change) -> None:
+        """A native handler would go on answering from a damaged bank."""
+        if change.rank == self._exchange.grid.rank and change.state is State.LOST:
+            self._exchange.bypass_native_handlers()

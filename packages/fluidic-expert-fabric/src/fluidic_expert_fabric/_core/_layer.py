@@ -1,16 +1,26 @@
 """Dispatch, a function and combine as one module, which can also serve."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fluidic_expert_fabric._core._calls import Calls
-from fng import FabricError
+from fng import FabricError, NativeHandler
 from fng.torch import Exchange, check_tensor
 
 ExpertsFunction: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Answerer(Protocol):
+    """Takes a layer's served rows just as they arrive, so that only rows in step go to its function."""
+
+    def answer(self, rows: Tensor, banks: Tensor, weights: Tensor, variant: int) -> Tensor: ...
+
+    def prepare(self) -> NativeHandler | None:
+        """What answers with no Python until this rank next begins to serve, if anything can."""
+        ...
 
 
 class Layer(torch.nn.Module):
@@ -20,49 +30,53 @@ class Layer(torch.nn.Module):
     """
 
     def __init__(
-        self, calls: Calls, function: ExpertsFunction, device: torch.device | str | None, first_device: torch.device
+        self,
+        calls: Calls,
+        function: ExpertsFunction,
+        device: torch.device | str | None,
+        first_device: torch.device,
+        answerer: Answerer | None = None,
     ) -> None:
         super().__init__()
         self.eval()
         self._calls, self.function = calls, function
         self._fixed_device = None if device is None else torch.device(device)
         self._latest_device = [first_device]  # in a list, since setting a module's attribute is slow
-        self._index = len(calls.exchange.handlers)
-        calls.exchange.handlers.append(self._compute)
+        add = calls.exchange.add_layer
+        self.number = add(answerer.answer, answerer.prepare) if answerer else add(self._answer)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of each token's experts, [T, H]. The arguments are those of `Fabric.dispatch`."""
         # Only with max_tokens are the shapes static and the mode certain, so that a graph can hold the layer.
         if torch.compiler.is_compiling() and self._calls.static:
-            return self._in_step(x, expert_ids, weights, self._index)
+            return self._in_step(x, expert_ids, weights, self.number)
         y: Tensor = self.in_one_call(x, expert_ids, weights, is_serving(self))
         return y
 
-    def serve_with(self, answer: ExpertsFunction) -> None:
-        """Served rows then go to `answer` just as they arrive, and only rows in step to the layer's function."""
-        self._calls.exchange.handlers[self._index] = answer
-
     @torch.compiler.disable
     def in_one_call(self, x: Tensor, expert_ids: Tensor, weights: Tensor, serving: bool, variant: int = 0) -> Tensor:
-        """`forward` in a given mode. The rank that answers the rows finds `variant` in its exchange."""
-        exchange, number = self._calls.exchange, self._index + variant * Exchange.VARIANT_STEP
+        """`forward` in a given mode. The `Answerer` of the rows gets `variant`."""
+        exchange = self._calls.exchange
         with self._calls.call(serving) as serving:
             if not isinstance(x, Tensor):
                 check_tensor("x", x, ("T", exchange.row_format.width))
             self._latest_device[0] = x.device
             if not serving:
-                return self._in_step(x, expert_ids, weights, number)
+                return self._in_step(x, expert_ids, weights, self.number + variant * Exchange.VARIANT_STEP)
             if x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
-                y = exchange.request(x.to(exchange.dtype), expert_ids, weights, number)
+                y = exchange.request(x.to(exchange.dtype), expert_ids, weights, self.number, variant)
                 y = y.to(torch.get_autocast_dtype(x.device.type))
             else:
-                y = exchange.request(x, expert_ids, weights, number)
+                y = exchange.request(x, expert_ids, weights, self.number, variant)
             served: Tensor = _Served.apply([y], x.new_empty(0).requires_grad_()) if torch.is_grad_enabled() else y
             return served
 
     def _in_step(self, x: Tensor, expert_ids: Tensor, weights: Tensor, number: int) -> Tensor:
         batch = self._calls.dispatch(x, expert_ids, weights, number)
         return self._calls.combine(self._compute(batch.rows, batch.banks, batch.weights, x.device), batch)
+
+    def _answer(self, rows: Tensor, banks: Tensor, weights: Tensor, variant: int) -> Tensor:
+        return self._compute(rows, banks, weights)
 
     def _compute(self, rows: Tensor, banks: Tensor, weights: Tensor, device: torch.device | None = None) -> Tensor:
         device = self._fixed_device or device or self._latest_device[0]

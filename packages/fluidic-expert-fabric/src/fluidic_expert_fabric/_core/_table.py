@@ -79,6 +79,9 @@ class Table(fng.Directory):
         self.servings += 1
         self.recovery.before_serving()
 
+    def may_refuse(self) -> bool:
+        return any(each.rank == self._rank and each.state is State.LOST for each in self.health.faults)
+
     def refusal(self, banks: Tensor) -> int | None:
         for expert in self.bad_banks():
             if (banks == self.held.index(expert)).any() and not self.recovery.mend(expert):

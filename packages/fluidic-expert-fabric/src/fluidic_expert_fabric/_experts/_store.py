@@ -16,8 +16,9 @@ from fluidic_expert_fabric._experts._ffn import Factors, Ffn, Projection
 from fluidic_expert_fabric._experts._packed import PackedWeight, layout_of, memory_of, refusing_gradients, with_memory
 from fluidic_expert_fabric._experts._packing import Choice, cannot_pack, repacked
 from fluidic_expert_fabric._experts._share import without_label
+from fng import NativeHandler
 from fng.torch import gpu
-from pim_moe_core.torch import ClampedSwiGLU, moe
+from pim_moe_core.torch import ClampedSwiGLU, PreparedLayer, moe
 
 require_names(hook, "_default_apply_gate")
 # For experts that clamp their gate: what they add to the up values, and whether those and the gates take turns.
@@ -164,13 +165,30 @@ class ExpertStore:
             norm = self._normalize if self._has_norm else None
             y = Ffn(first, second, self._activation(), norm, self.is_llama4).run(rows, banks, weights)
         else:
-            usual = self._has_usual_gate() and self.activation_kind is nn.SiLU
-            activation: Any = None if usual else self._clamped_gate() or self._activation()
+            activation: Any = None if self._is_swiglu() else self._clamped_gate() or self._activation()
             biases = {"gate_up_bias": first.biases, "down_bias": second.biases}
             y = moe(rows, banks, weights, first.matrices, second.matrices, activation=activation, **biases)
         if not torch.is_grad_enabled():
             return y
         return refusing_gradients(y, [stack for stack in self.stacks if isinstance(stack, PackedWeight)])
+
+    def native_handler(self, prepared: PreparedLayer) -> NativeHandler | None:
+        """`run` with no adapters as one C function, where that needs no code of the module's own."""
+        if self._has_norm or self.is_llama4 or gpu.is_gpu(self.device) or not self.addresses():
+            return None
+        gate = None if self._is_swiglu() else self._clamped_gate()
+        if gate is None and not self._is_swiglu():
+            return None
+        first, second = self._projection(0, None), self._projection(1, None)
+        return prepared.handler(self.dtype, first.matrices, second.matrices, gate, first.biases, second.biases)
+
+    def addresses(self) -> list[int]:
+        """Where the stacks lie. It is empty if one is no parameter, as under a parametrization."""
+        try:
+            stacks = [self.module._parameters[leaf] for leaf in self.stack_names]
+        except KeyError:
+            return []
+        return [(each.packed.data if isinstance(each, PackedWeight) else each).data_ptr() for each in stacks]
 
     def low_rank(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """PEFT's A [B, rank, N] and B [B, M, rank] as [B, rank, inputs] and [B, outputs, rank]."""
@@ -234,6 +252,9 @@ class ExpertStore:
         if not spares:
             return own.mT if transposed else own
         return [each.mT if transposed else each for each in (own, *spares)]
+
+    def _is_swiglu(self) -> bool:
+        return self._has_usual_gate() and self.activation_kind is nn.SiLU
 
     def _has_usual_gate(self) -> bool:
         gate = getattr(self.module, "_apply_gate", None)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from fluidic_expert_fabric._hf import _bare_trainers, _registries  # noqa: F401  (a filter, and our name)
 from fluidic_expert_fabric._hf._loading import from_pretrained, load_tokenizer
-from fluidic_expert_fabric._hf._sharding import close, rank, serve, shard, stats, unshard, world_size
+from fluidic_expert_fabric._hf._sharding import close, rank, serve, service, shard, stats, unshard, world_size
 from fluidic_expert_fabric._hf._sizes import ModelSizes, model_sizes
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "model_sizes",
     "rank",
     "serve",
+    "service",
     "shard",
     "stats",
     "unshard",

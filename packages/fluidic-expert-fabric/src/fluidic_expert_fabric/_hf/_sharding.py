@@ -1,6 +1,7 @@
 """A transformers model whose experts are split over the ranks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
@@ -127,12 +128,23 @@ def world_size(model: nn.Module | Fabric) -> int:
     return fabric_of(model).world_size
 
 
-def serve(model: nn.Module | Fabric) -> None:
-    """A barrier that serves this rank's experts while it waits. Call it before any torch.distributed collective."""
+def serve(model: nn.Module | Fabric) -> bool:
+    """A barrier that serves this rank's experts while it waits. Call it before any torch.distributed collective.
+
+    Returns False once nobody is left to bring work, so a worker can loop with `while fef.serve(model)`.
+    """
     fabric = fabric_of(model)
     if fabric.group.bad_banks():
         fabric.recovery.repair()  # the others serve it, wherever they are
-    fabric.serve()
+    return fabric.serve()
+
+
+def service(model: nn.Module | Fabric) -> AbstractContextManager[None]:
+    """Inside this block a thread answers the other ranks, and a serving call from any thread waits for none of theirs.
+
+    All ranks enter it, or call `serve`. Leaving it is `serve`.
+    """
+    return fabric_of(model).service()
 
 
 def stats(model: nn.Module | Fabric) -> Stats:

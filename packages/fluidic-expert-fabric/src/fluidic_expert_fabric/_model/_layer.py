@@ -19,8 +19,9 @@ from fluidic_expert_fabric._experts import (
 )
 from fluidic_expert_fabric._model._adapters import adopt
 from fluidic_expert_fabric._model._overwriting import Watch
-from fng import OutOfStep
+from fng import FabricError, NativeHandler, OutOfStep
 from fng.torch import gpu
+from pim_moe_core.torch import PreparedLayer
 
 
 class ReserveBanks(Protocol):
@@ -41,14 +42,20 @@ class ShardedLayer:
         self.store, self.fabric, self.options, self.watch = store, fabric, options, watch
         self.reserves: ReserveBanks | None = None
         self._block, self._name = block, unwrapped_name(store.name).rpartition(".")[2]
-        self._layer = fabric.layer(self._compute)
-        self._layer.serve_with(self._answer)
+        self._layer, self._prepared = fabric.layer_for(self._compute, self), PreparedLayer()
+        self._prepared_at: list[int] | None = None
         self.follow_table()
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         y: Tensor
+        if not torch.compiler.is_compiling():
+            if self._prepared_at is not None and self._serves_plainly(hidden_states, top_k_index):
+                return self.fabric.exchange.request(
+                    hidden_states, top_k_index, top_k_weights, self._layer.number, 0, self.fabric.num_experts
+                )
+            y = self._outside_graphs(hidden_states, top_k_index, top_k_weights)
         # Only then can a graph hold the layer.
-        if torch.compiler.is_compiling() and self.fabric.max_tokens is not None and not self.wrappers():
+        elif self.fabric.max_tokens is not None and not self.wrappers():
             y = self._layer.forward(*self._inputs(hidden_states, top_k_index, top_k_weights))
         else:
             y = self._outside_graphs(hidden_states, top_k_index, top_k_weights)
@@ -62,6 +69,7 @@ class ShardedLayer:
 
     def adopt(self, wrappers: list[Any]) -> None:
         check_wrappers(wrappers, self.store)
+        self._forget_preparation()
         for wrapper in wrappers:
             adopt(wrapper, self.store, self.fabric)
 
@@ -77,9 +85,38 @@ class ShardedLayer:
             found |= adapter_splits(wrapper)
         return found
 
+    def prepare(self) -> NativeHandler | None:
+        self._prepared_at = None
+        if self.fabric.max_tokens is not None or self.wrappers() or self.store.dtype != self.fabric.dtype:
+            return None
+        try:
+            self.watch.before_answering()
+            handler = self.store.native_handler(self._prepared)
+        except (FabricError, TypeError, ValueError):
+            return None  # `answer` raises it, if any rows come
+        self._prepared_at = self.store.addresses() if handler else None
+        return handler
+
+    def _forget_preparation(self) -> None:
+        self._prepared_at = None
+        self.fabric.exchange.bypass_native_handlers()
+
+    def _serves_plainly(self, x: Tensor, expert_ids: Tensor) -> bool:
+        """Whether a prepared layer's call needs nothing but the engine."""
+        return (
+            self.store.addresses() == self._prepared_at
+            and is_serving(self.store.module)
+            and not torch.is_autocast_enabled("cpu")
+            and self.fabric.exchange.in_serving_call
+            and x.is_cpu
+            and expert_ids.shape[-1] == self.fabric.top_k
+        )
+
     @torch.compiler.disable
     def _outside_graphs(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Any:
         serving, wrappers = is_serving(self.store.module), self.wrappers()
+        if self._prepared_at is not None and self.store.addresses() != self._prepared_at:
+            self._forget_preparation()
         try:
             inputs = self._inputs(x, expert_ids, weights)
             variant = variant_of(wrappers) if wrappers else 0
@@ -112,10 +149,10 @@ class ShardedLayer:
         """Rows in step, with this rank's own adapters."""
         return self._run(self.store, (rows, banks, weights), None)
 
-    def _answer(self, rows: Tensor, banks: Tensor, weights: Tensor) -> Tensor:
+    def answer(self, rows: Tensor, banks: Tensor, weights: Tensor, variant: int) -> Tensor:
         """Served rows. The result must not depend on what this rank happens to be doing."""
         self.watch.before_answering()
-        store, variant = self.store, self.fabric.exchange.variant
+        store = self.store
         if self.reserves is not None and banks.numpy().max(initial=-1) >= len(self.fabric.group.held):
             store, banks = self.reserves.take_in(banks)
         inputs, device = (rows, banks, weights), store.device

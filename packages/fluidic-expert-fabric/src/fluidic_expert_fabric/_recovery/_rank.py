@@ -145,7 +145,6 @@ class RankRecovery(Recovery):
         if self.sealed is not None:
             self.sealed.stop()
         self.before_serving()
-        # It takes a layer's number, so all ranks must make it at the same point.
         self._replicas = self._replicas or ReplicaSource(self._fabric, [layer.store for layer in self.layers])
         self.sealed = sealed
         self._start_reserves_afresh()

@@ -47,8 +47,9 @@ class Fallback:
             return
         versions, samples = _glance(layers)
         if versions != self._versions or not torch.equal(samples, self._samples):
-            self._versions, self._samples, fabric = versions, samples, layers[0].fabric
+            fabric = layers[0].fabric
             set_mark(fabric.exchange.grid, Mark.EDITED, not self._all_match(layers, fabric.group.held))
+            self._versions, self._samples = versions, samples  # last, since an interrupt may come
 
     def _all_match(self, layers: Sequence[ShardedLayer], experts: Sequence[int]) -> bool:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -106,8 +107,12 @@ class Reserves:
         if self._banks is None:
             self._banks = _Banks(layer.store, fabric.num_experts)
         if self.suspect:
-            self.suspect = False
-            self._repair(self._banks)
+            try:
+                self.suspect = False
+                self._repair(self._banks)
+            except BaseException:
+                self.suspect = True
+                raise
         for expert in experts:
             if expert not in self._banks.experts:
                 self._banks.add(expert, self._fallback.source.read(layer.store, expert))
@@ -138,8 +143,9 @@ class _Banks:
             torch.cuda.empty_cache()  # a reserve cannot use what torch keeps
             bank = self._reserve.take(expert)
         filled = [spare[bank].copy_(buffer) for spare, buffer in zip(self._spares, buffers, strict=True)]
+        # An interrupt may come before the last line, and the expert is then added again.
         self.store = self.store.with_spare(expert, filled)
-        self.numbers[self._first + expert] = self._first + len(self.experts)
+        self.numbers[self._first + expert] = len(self.store.held or ()) - 1
         self.experts.append(expert)
 
     def buffers(self, expert: int) -> list[Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fluidic_expert_fabric._core import CheckpointError, Fabric, logger
 from fluidic_expert_fabric._experts import ExpertSource, ExpertStore, bytes_as_they_lie, memory_of, with_memory
 from fluidic_expert_fabric._recovery._failing import FailingMemory
+from fluidic_expert_fabric._recovery._replicas import NoReplica
 from fng import FabricError
 from fng.torch import gpu
 from pim_hbm_bypass import Scrubber, Seal, State
@@ -96,11 +97,7 @@ class SealedBanks:
         """Inside a serving call. A rank that cannot repair a bank leaves the job."""
         fabric = self._fabric
         for expert in fabric.group.bad_banks():
-            if self.mend_from_checkpoint(expert):
-                continue
-            fabric.exchange.avoid(())  # a reserve cannot give its bytes
-            has_copy = set(fabric.placement.holders(expert)) - {fabric.rank, *fabric.exchange.grid.lost}
-            if not (has_copy and self._mend(expert, replicas, "a replica")):
+            if not (self.mend_from_checkpoint(expert) or self._mend_from_replica(expert, replicas)):
                 error = FabricError(
                     f"Rank {fabric.rank}'s expert {expert} no longer matches its seal, and neither a replica nor the "
                     "checkpoint has the sealed values. If you changed it on purpose, call fef.unseal first."
@@ -118,6 +115,12 @@ class SealedBanks:
             logger.warning("%s", error)
         self._not_in_checkpoint.add(expert)
         return False
+
+    def _mend_from_replica(self, expert: int, replicas: ExpertSource) -> bool:
+        try:
+            return self._mend(expert, replicas, "a replica")
+        except NoReplica:
+            return False
 
     def _mend(self, expert: int, source: ExpertSource, origin: str) -> bool:
         fabric = self._fabric

@@ -9,9 +9,10 @@ from pathlib import Path
 import fng.cuda
 from fng import _native
 from fng._errors import RankLost, SetupError, StepAborted
-from fng._exchange import BaseExchange, RowFormat
+from fng._exchange import BaseExchange
 from fng._grid import Grid
 from fng._rendezvous import Rendezvous
+from fng._row_format import RowFormat
 from fng.cuda import AddressRange, DriverError, Kernel, capability, row_macros
 from fng.cuda._driver import call_on, context_of
 from fng.cuda._heaps import allows_peer_access, connect_heaps

@@ -16,9 +16,9 @@ from fng import _native
 from fng._board import Store
 from fng._checks import check_count
 from fng._errors import SetupError
-from fng._exchange import RowFormat
 from fng._grid import Grid, GridOptions
 from fng._rendezvous import MemoryStore, Rendezvous
+from fng._row_format import RowFormat
 from fng.cuda import allows_peer_access, pci_address
 from fng.jax import _cuda
 from fng.jax._arrays import dtype_name

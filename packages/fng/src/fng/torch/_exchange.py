@@ -12,13 +12,14 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from fng import _native
 from fng._errors import FabricError, RankLost, SetupError, StepAborted
-from fng._exchange import BaseExchange, RowFormat
+from fng._exchange import BaseExchange
 from fng._grid import Grid
+from fng._row_format import RowFormat
 from fng.torch import gpu
 from fng.torch._tensors import check_routing, check_tensor, dtype_name
 
-# (rows [R, width], local keys [R, K], weights [R, K]) -> sums [R, width]
-Handler: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+# (rows [R, width], local keys [R, K], weights [R, K], variant) -> sums [R, width]
+Handler: TypeAlias = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 _CPU = torch.device("cpu")
 _HALVES = (torch.bfloat16, torch.float16)
@@ -56,6 +57,7 @@ class Receipt(NamedTuple):
 class Exchange(BaseExchange):
     """Results are new tensors outside autograd. The heap is host memory, so this class stages a GPU's rows.
 
+    A layer's `Handler` gets the rows on `device`, and their local keys and weights on the CPU.
     A call in step may also have rows of a 16-bit dtype that is not the exchange's, as autocast needs.
 
     Args:
@@ -63,16 +65,13 @@ class Exchange(BaseExchange):
             The spare ones are zeros, with the local key -1.
 
     Attributes:
-        handlers: the function that answers each layer's rows while this rank serves.
-            It gets the rows on `device`, and their local keys and weights on the CPU.
-        variant: that of the rows which a handler is answering. A caller names one by adding
-            variant * `VARIANT_STEP` to its layer's number.
         device: where the rows are while they travel.
         receipt_device: where a receipt's tensors are.
         gpudirect_ranks: the ranks whose rows travel by RDMA from GPU to GPU.
         is_in_a_graph: whether a CUDA graph has captured a dispatch since the keys last moved.
     """
 
+    # A dispatch names a layer's variant by adding this many times its number.
     VARIANT_STEP = 2**20
 
     # Non-reentrant checkpointing ends its rerun so.
@@ -87,8 +86,7 @@ class Exchange(BaseExchange):
         max_tokens: int | None = None,
     ) -> None:
         super().__init__(grid, row_format, owners, local_keys)
-        self.handlers: list[Handler] = []
-        self._staged_bytes = self.latest_ticket = self.variant = 0
+        self._staged_bytes = self.latest_ticket = 0
         self.max_tokens, self.static_rows = max_tokens, max_tokens and max_tokens * grid.world_size
         self.dtype: torch.dtype = getattr(torch, row_format.dtype)
         self.handle = next(_handles)
@@ -114,7 +112,7 @@ class Exchange(BaseExchange):
 
     def _move_to(self, device: torch.device) -> None:
         self.device, self._like = device, torch.empty(0, dtype=self.dtype, device=device)
-        self._no_rows = self._new_rows(0, self.dtype)
+        self._no_rows, self._rows_on_host = self._new_rows(0, self.dtype), not gpu.is_gpu(device)
 
     @contextmanager
     def _connecting(self) -> Iterator[None]:
@@ -227,54 +225,58 @@ class Exchange(BaseExchange):
             if rank != self.grid.rank and staged[rank].data_ptr() != part.data_ptr():
                 part.detach().copy_(staged[rank])
 
-    def request(self, x: Tensor, keys: Tensor, weights: Tensor, layer: int) -> Tensor:
-        """Have each rank's handler for `layer` answer x's rows, and return their sums, [T, width]."""
-        with self.call(serving=True) as serving:
-            if not serving:
-                raise FabricError("A serving call cannot be part of a call in step. Use dispatch and combine.")
-            source = self._source(x, keys, weights, self.dtype)
-            out = torch.empty_like(source.rows)
-            done = 0
-            while done < out.shape[0]:
-                self._follow_losses()
-                shipment = self._exchange.request(source.addresses(), done, layer)
-                self._finish_round(shipment, source, out)
-                if shipment.answered:
-                    done = shipment.end
-                elif shipment.refusals:
-                    self._refused.update(shipment.refusals)
-                    self._reroute()
-            return out if x.is_cpu and out.is_cpu else out.to(x.device)
+    def request(
+        self, x: Tensor, keys: Tensor, weights: Tensor, layer: int, variant: int = 0, spare_key: int = -1
+    ) -> Tensor:
+        """The sums [T, width] of x's rows, from the handlers for `layer` on the ranks that own their keys.
 
-    def _answer(self, shipment: _native.Shipment) -> None:
-        self._finish_round(shipment, self._no_rows, self._no_rows.rows)
+        Args:
+            variant: a number of up to 64 bits, which the handlers get.
+            spare_key: marks an unused slot, as -1 does.
+        """
+        engine = self._engine
+        with engine.call(True):
+            if not self._is_ready(x, keys, weights):
+                source = self._source(x, keys, weights, self.dtype)
+                out = torch.empty_like(source.rows)
+                engine.request(source.addresses(), False, out.data_ptr(), layer, variant, spare_key)
+                return out.to(x.device)
+            out, addresses = torch.empty_like(x), (x.data_ptr(), keys.data_ptr(), weights.data_ptr(), x.shape[0])
+            engine.request(addresses, weights.dtype is not torch.float32, out.data_ptr(), layer, variant, spare_key)
+            return out
 
-    def _finish_round(self, shipment: _native.Shipment, source: Rows, out: Tensor) -> None:
-        with self.or_leave(), torch.no_grad():
-            received = self._receive(shipment, source)
-            self._answering = True
-            try:
-                if (key := self.directory.refusal(received.keys)) is None:
-                    sums = self._handle(shipment, received)
-                else:
-                    shipment.refuses, sums = key, received.rows
-            finally:
-                self._answering = False
-            self._exchange.combine(shipment, sums.data_ptr(), out.data_ptr())
+    def _is_ready(self, x: Tensor, keys: Tensor, weights: Tensor) -> bool:
+        """Whether the engine can read them as they are. `_source` takes several times as long to find that."""
+        return (
+            type(x) is type(keys) is type(weights) is Tensor
+            and x.layout is keys.layout is weights.layout is torch.strided
+            and x.is_cpu
+            and keys.is_cpu
+            and weights.is_cpu
+            and self._rows_on_host
+            and x.dtype is self.dtype
+            and keys.dtype is torch.int64
+            and (weights.dtype is self.dtype or weights.dtype is torch.float32)
+            and x.shape[1:] == (self.row_format.width,)
+            and keys.shape == weights.shape == (x.shape[0], self.row_format.keys_per_row)
+            and x.is_contiguous()
+            and keys.is_contiguous()
+            and weights.is_contiguous()
+        )
 
-    def _handle(self, shipment: _native.Shipment, received: Rows) -> Tensor:
-        parts = []
-        for number, begin, end in shipment.groups:
-            self.variant, layer = divmod(number, self.VARIANT_STEP)
-            if not 0 <= layer < len(self.handlers):
-                raise FabricError(
-                    f"A peer sent rows for layer {layer}, but rank {self.grid.rank} has made only "
-                    f"{len(self.handlers)}. Make all layers on every rank before the first call."
-                )
-            rows = received if end - begin == shipment.rows else (part[begin:end] for part in received)
-            sums = rounded(self.handlers[layer](*rows), self.dtype)
-            parts.append(self._rows("The experts' result", sums, end - begin, self.dtype))
-        return parts[0] if len(parts) == 1 else torch.cat([self._no_rows.rows, *parts])
+    def _room(self, count: int) -> Rows:
+        return self._new_rows(count, self.dtype)
+
+    def _sums(self, handler: Handler, rows: Rows, variant: int) -> tuple[int, Tensor]:
+        # Not torch.no_grad(), whose end an interrupt could cut short.
+        had_grad = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)
+            sums = rounded(handler(*rows, variant), self.dtype)
+            sums = self._rows("The experts' result", sums, len(rows.rows), self.dtype)
+        finally:
+            torch._C._set_grad_enabled(had_grad)
+        return sums.data_ptr(), sums
 
     def _check_dispatch(self, tokens: int) -> None:
         if self.max_tokens is not None and tokens > self.max_tokens:
@@ -282,7 +284,7 @@ class Exchange(BaseExchange):
                 f"Rank {self.grid.rank} has {tokens} tokens, but max_tokens is {self.max_tokens}. "
                 f"Split the batch, or set max_tokens to at least {tokens} on every rank."
             )
-        self._follow_losses()
+        self._route(())
         self.directory.check_in_step(self.members)
 
     def _dtype_for(self, rows: Tensor | None) -> torch.dtype:

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from fng import _native
-from fng._exchange import RowFormat
 from fng._grid import Grid
-from fng.cuda import AddressRange, Kernel, launch, row_geometry
+from fng._row_format import RowFormat
+from fng.cuda import AddressRange, Kernel, Stream, launch, row_geometry
 from fng.cuda._gpudirect import GpuDirect
 from fng.cuda._heaps import connect_heaps
 from fng.torch import gpu
@@ -75,12 +75,17 @@ class _Mover:
     def __init__(self, device: torch.device, width: int) -> None:
         self._device, self._width = device, width
         self._table = gpu.pinned(0, torch.int64)
+        self._unfinished: Stream | None = None
 
     def __call__(self, add: bool, table: int, lines: int, columns: int, dtype: _native.DType, bits: int) -> None:
+        if self._unfinished:  # an interrupt came before its end, so a kernel may still be reading the table
+            self._unfinished.synchronize()
         if len(self._table) < lines * columns:
             self._table = gpu.pinned(2 * lines * columns, torch.int64)
         ctypes.memmove(self._table.data_ptr(), table, 8 * lines * columns)
         packs, threads, macros = row_geometry(dtype.name, self._width, bits % 16 == 0)
         kernel, stream = Kernel(_SOURCE, "add_rows" if add else "copy_rows"), gpu.current_stream(self._device)
+        self._unfinished = stream
         launch(kernel, stream, lines, threads, self._table.data_ptr(), columns, packs, macros=macros)
         stream.synchronize()
+        self._unfinished = None

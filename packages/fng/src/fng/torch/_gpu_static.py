@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fng import _native
-from fng._exchange import Counters, RowFormat
+from fng._exchange import Counters
 from fng._grid import Grid
+from fng._row_format import RowFormat
 from fng.cuda import synchronize
 from fng.torch import gpu
 from fng.torch._exchange import NATIVE, Exchange, Receipt, Rows

@@ -5,6 +5,7 @@ from pim_moe_core._formats import FORMATS, QUANTIZED, fp8_format, line_bytes
 from pim_moe_core.torch._gate import ClampedSwiGLU
 from pim_moe_core.torch._layer import combine, down, linear, matmul, moe, route, up
 from pim_moe_core.torch._packed import Packed
+from pim_moe_core.torch._prepared import PreparedLayer
 from pim_moe_core.torch._quantizing import from_codes, integer_format, quantize, to_codes
 from pim_moe_core.torch._route import Route
 
@@ -13,6 +14,7 @@ __all__ = [
     "QUANTIZED",
     "ClampedSwiGLU",
     "Packed",
+    "PreparedLayer",
     "Route",
     "combine",
     "down",

@@ -45,6 +45,18 @@ def moe(
     return y
 
 
+def prepare(
+    like: Tensor,
+    gate_up: Sequence[Tensor | Packed],
+    down: Sequence[Tensor | Packed],
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gate: ClampedSwiGLU,
+) -> tuple[int, int, object]:
+    """`moe` as a C function, its context, and what keeps that alive."""
+    return _native.prepare(_engine(like), _banks(gate_up, gate_up_bias), _banks(down, down_bias), gate)
+
+
 def moe_keeping_gates(
     x: Tensor,
     route: Route,

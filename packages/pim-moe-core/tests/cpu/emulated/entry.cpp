@@ -10,6 +10,9 @@
 namespace nanobind {
 
 struct gil_scoped_release {};
+struct capsule {
+  capsule(const void*, void (*)(void*)) {}
+};
 template <class>
 struct call_guard {};
 

@@ -1,0 +1,295 @@
+// Serving by requests. docs/protocol.md gives the rules, which the models in protocol/ check.
+//
+// asking.cpp is the side of a token's owner, and answering.cpp that of the rank with its experts. waiting.cpp has the
+// waits, in which a rank answers, and the votes. calls.cpp begins and ends calls and services.
+//
+// An exception that is no Error counts as an interrupt. It may come out of any wait or any call of the host, and
+// leaves the engine so that a later call takes up what this rank still owes.
+#pragma once
+
+#include <list>
+
+#include "../exchange/exchange.h"
+#include "gate.h"
+#include "host.h"
+#include "slots.h"
+
+namespace fng {
+
+class Engine;
+using Engines = std::vector<std::shared_ptr<Engine>>;
+
+// One thread's outermost use of an engine, while it lasts.
+struct Visit {
+  Engine* engine;
+  std::thread::id thread;
+  Gate::Pass pass = Gate::Pass::kAlone;
+  bool serving = false;
+  bool is_span = false;  // whether it ends with a vote. Not inside a sibling's serving call, nor in a service
+  uint64_t turn = 0;     // tells it from all others in the process
+  Engines siblings;      // the other engines of this rank, which it serves too
+};
+
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  static uint64_t bytes_for(const Layout& layout, int ranks) {
+    return Exchange::bytes_for(layout, ranks) + Slots::bytes_for(ranks);
+  }
+
+  // Its slots lie behind the exchange's regions. Engines of one rank whose peers are the same processes are siblings,
+  // and have one `family`. `id` tells an engine from its siblings, and is the same on all ranks.
+  static std::shared_ptr<Engine> make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, uint64_t family,
+                                      uint64_t id);
+  ~Engine();
+
+  // A call, which inside another of this thread's takes that one's mode.
+  class Call {
+   public:
+    Call(std::shared_ptr<Engine> engine, bool serving) : engine_(std::move(engine)), serving_(serving) {}
+    Call(const Call&) = delete;
+    ~Call() { drop(); }
+
+    // Returns whether it serves.
+    bool begin();
+    // Waits until all ranks have ended theirs, if it is a span.
+    void end();
+    // Waits for nothing. The rank's next call does what is left.
+    void interrupt();
+    bool is_outermost() const { return visit_ != nullptr; }
+
+   private:
+    friend Engine;
+    void enter();
+    void drop();
+
+    const std::shared_ptr<Engine> engine_;
+    const bool serving_;
+    std::unique_ptr<Visit> visit_;  // only while it is the outermost
+  };
+
+  // Tokens whose rows are on their way. It holds their slots.
+  class Chunk;
+  struct Rows {
+    Source source;
+    uint64_t layer, variant;
+    int64_t spare_key = -1;  // marks an unused slot, as -1 does
+  };
+
+  // These need a serving call. `submit` sends as many tokens from `first` on as fit, to the ranks of their keys alone.
+  Chunk submit(const Rows& rows, int64_t first);
+  // Computes this rank's share, and writes the tokens' sums into `out`. Returns the first token that still lacks its
+  // sum: after a loss or a refusal, that is the chunk's own first.
+  int64_t wait(Chunk chunk, std::byte* out);
+  // Both, until all tokens have their sums.
+  void request(const Rows& rows, std::byte* out);
+  // A message that is not rows. There is no answer if the peer refuses or is lost.
+  std::optional<std::string> ask(int peer, const std::string& question);
+
+  // Answers until all ranks are in `serve` or closing. Returns false if nobody is left to bring work.
+  bool serve();
+  // Answers for all of these until all ranks are closing them.
+  static void close(const Engines& engines);
+
+  // A thread answers from now on, and calls wait for no other rank's.
+  void start_service();
+  // It ends once no call is under way. The rank then owes a `serve`.
+  void end_service();
+  // At once, for a rank that has left the job or closed. It returns when nothing is computed any more.
+  void stop();
+  bool is_stopped() const { return stopped_; }
+
+  // From any thread: every layer goes to the host until it next prepares.
+  void bypass();
+  // The next request has the host route round all losses again.
+  void forget_losses() { routed_losses_ = 0; }
+  // The host has rerouted for one call only.
+  void note_detour() { detoured_ = true; }
+  // Of this thread's call: nothing if there is none, and else whether it serves.
+  std::optional<bool> mode() const;
+
+  const Layout& layout() const { return exchange_->layout(); }
+  Grid& grid() const { return grid_; }
+
+ private:
+  struct Family;
+  // What this rank has to vote for, in rising order.
+  enum class Goal { kNone, kCall, kServe, kClose };
+  struct Lane {
+    std::atomic<uint64_t> sent = 0;
+    bool held = false;   // by a thread that has not read its answer yet
+    uint64_t taken = 0;  // the peer's latest request that this rank has answered
+  };
+  // Keeps two threads from computing at once, since each would use all cores. It also guards the device's moves.
+  class Computing;
+  // Holds a sibling's gate, if that is free.
+  class Loan;
+  // The rows for one layer that one call of a handler gets.
+  struct Piece {
+    int rank;
+    Source labels;  // in host memory, with the keys that travel
+    const std::byte* rows;
+    std::span<const int64_t> tokens;  // those of `rows`. If it is empty, they are the first ones
+  };
+
+  Engine(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, std::shared_ptr<Family> family, uint64_t id);
+
+  // calls.cpp
+  Visit* visit() const;
+  const Visit& serving_visit() const;
+  const Visit& span_around(const Visit& visit) const;
+  Engines siblings() const;
+  void check_usable() const;
+  void take_up(const Visit& visit);
+  void run_service();
+  template <class Body>
+  auto or_leave(Body body);
+
+  // asking.cpp
+  void hold(const Visit& visit, std::vector<int> peers, Chunk& chunk);
+  void release(const std::vector<int>& peers);
+  bool is_quiet(int peer) const;
+  int owes_answer() const;
+  void post_request(int peer, Letter letter);
+  void await_answers(const Visit& visit, const std::vector<int>& peers);
+  std::optional<Letter> answer_of(int peer, Kind kind) const;
+  void follow_losses();
+
+  // answering.cpp
+  void prepare(uint64_t turn);
+  void unprepare(uint64_t turn);
+  bool may_answer() const;
+  bool asks(int peer, const Engine& waiter) const;
+  bool answer_all(const Engine& waiter, uint64_t turn, bool together);
+  Letter request_of(int peer) const;
+  void answer_rows(std::span<const int> peers, const Letter& letter);
+  void answer_bytes(int peer, const Letter& letter);
+  void post_answer(int peer, Letter letter);
+  Host::Sums compute(std::span<const Piece> pieces, uint64_t layer, uint64_t variant);
+
+  // waiting.cpp
+  uint64_t stamp() const;
+  void post_stamps();
+  void await(const Visit& visit, const std::function<int()>& pending, std::string_view what, Waiting waiting);
+  bool has_work(const Visit& visit) const;
+  bool work(const Visit& visit);
+  int intruder() const;
+  bool steps_for(const Engine& waiter) const;
+  bool is_waited_in_by(int peer) const;
+  void aim_at(Goal goal);
+  bool is_in_step() const;
+  int blocker() const;
+  void step();
+  void pursue(const Visit& visit);
+
+  const std::shared_ptr<Exchange> exchange_;
+  const std::unique_ptr<Host> host_;
+  const std::shared_ptr<Family> family_;
+  const uint64_t id_;
+  Grid& grid_;
+  Liveness& liveness_;
+  Spans& spans_;
+  Regions& regions_;
+  const int rank_, ranks_, process_;
+  Slots slots_;
+  Gate gate_;
+  std::vector<Lane> lanes_;
+
+  // These belong to whoever is alone behind the gate, or to the service's thread.
+  Goal goal_ = Goal::kNone, next_goal_ = Goal::kNone;
+  bool cast_ = false;                         // the vote for `goal_`
+  std::optional<Error> unreported_;           // of a span in step that ended while a sibling waited
+  bool had_work_ = true, was_alone_ = false;  // since the last `serve`, and in it
+
+  mutable std::mutex mutex_;  // for the lanes' `held`, `contenders_` and `handlers_`
+  int contenders_ = 0;
+  Host::Handlers handlers_;
+  uint64_t bypasses_ = 0;
+  std::atomic<uint64_t> prepared_for_ = 0;
+  std::atomic<int> routed_losses_ = 0;
+  std::atomic<bool> detoured_ = false, stopped_ = false;
+
+  std::mutex computing_;
+  std::atomic<std::thread::id> computer_;
+  std::atomic<int> queued_ = 0;
+
+  std::mutex posting_stamps_;
+  Stamps stamps_{};
+
+  std::mutex service_mutex_;
+  std::thread service_;
+};
+
+class Engine::Chunk {
+ public:
+  Chunk(Engine& engine, const Rows& rows, int64_t first) : engine_(engine), rows_(rows), first_(first), end_(first) {}
+  Chunk(Chunk&&) = default;
+  ~Chunk() { engine_.release(held_); }
+
+ private:
+  friend Engine;
+  // The tokens for one rank, with only those keys that are meant for it.
+  struct Share {
+    int rank;
+    std::vector<int64_t> tokens, keys;
+    std::vector<float> weights;
+  };
+
+  void plan(std::span<const int> owners, Counters& counters);
+
+  Engine& engine_;
+  Rows rows_;
+  int64_t first_, end_;
+  std::vector<Share> shares_;  // by rising rank
+  std::vector<int> held_;
+};
+
+class Engine::Computing {
+ public:
+  // Callers go before the service's thread, or a stream of requests could keep them out.
+  explicit Computing(Engine& engine, bool is_caller = true) : engine_(engine) {
+    while (!is_caller && engine.queued_ > 0) std::this_thread::yield();
+    ++engine.queued_;
+    engine.computing_.lock();
+    --engine.queued_;
+    engine.computer_ = std::this_thread::get_id();
+  }
+  Computing(const Computing&) = delete;
+  ~Computing() {
+    engine_.regions_.discard_moves();
+    engine_.computer_ = std::thread::id();
+    engine_.computing_.unlock();
+  }
+
+ private:
+  Engine& engine_;
+};
+
+class Engine::Loan {
+ public:
+  explicit Loan(Engine& engine)
+      : engine_(engine), held_(engine.computer_ != std::this_thread::get_id() && engine.gate_.try_alone()) {}
+  Loan(const Loan&) = delete;
+  ~Loan() {
+    if (held_) engine_.gate_.leave(Gate::Pass::kAlone);
+  }
+  // Not for one that is in a call in step further up this thread's stack.
+  explicit operator bool() const { return held_ && !engine_.liveness_.ended() && engine_.mode() != false; }
+
+ private:
+  Engine& engine_;
+  const bool held_;
+};
+
+// No later call could take up what has failed with an Error, so the peers are told at once.
+template <class Body>
+auto Engine::or_leave(Body body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    // A rank that is alone keeps nobody waiting, and can simply make its next call.
+    if (!error.ends_only_span && ranks_ > 1) liveness_.leave(error.fault, error.what());
+    throw;
+  }
+}
+
+}  // namespace fng

@@ -1,0 +1,86 @@
+// The request slot and the answer slot that each pair of ranks has in each direction.
+//
+// A slot is a line for its letter, and for its payload one of the pair's two regions. Calls in step use those too, but
+// never at the same time, since a rank votes only once it has all its answers.
+#pragma once
+
+#include <array>
+
+#include "../exchange/regions.h"
+
+namespace fng {
+
+// The number is also that of the slot's region.
+enum Way { kRequest, kAnswer };
+
+enum class Kind : uint32_t { kRows, kBytes };
+
+struct Letter {
+  Kind kind;
+  uint32_t to;        // the incarnation of the rank for which it is meant
+  int64_t count = 0;  // of rows or bytes
+  uint64_t span = 0, layer = 0, variant = 0;
+  int64_t refuses = -1;  // in an answer: a key for which it has no sums, or for bytes any other number
+};
+
+// Where a rank stands in its other exchanges, as `Engine::stamp` gives it.
+using Stamps = std::array<uint64_t, 16>;
+
+class Slots {
+ public:
+  static constexpr uint64_t bytes_for(int ranks) { return ranks * sizeof(Lines); }
+
+  Slots(Grid& grid, uint64_t base) : grid_(grid), base_(base) {}
+
+  // The number of the latest letter from this incarnation of `peer`. They count from 1.
+  uint64_t latest(int peer, Way way) const {
+    const uint64_t signal = grid_.heap().load(at(peer, way) + offsetof(Line, signal));
+    return signal >> kNumberBits == grid_.incarnation(peer) ? signal & ((uint64_t{1} << kNumberBits) - 1) : 0;
+  }
+
+  Letter letter(int peer, Way way) const {
+    Letter letter;
+    std::memcpy(&letter, grid_.heap().data() + at(peer, way), sizeof letter);
+    return letter;
+  }
+
+  // After the payload. If it throws, the peer sees nothing.
+  void post(int peer, Way way, uint64_t number, Letter letter) {
+    const uint64_t line = at(grid_.rank(), way), incarnation = grid_.incarnation(grid_.rank());
+    letter.to = grid_.incarnation(peer);
+    grid_.put_at(peer, line, &letter, sizeof letter);
+    grid_.signal_at(peer, line + offsetof(Line, signal), incarnation << kNumberBits | number);
+  }
+
+  void post_stamp(int peer, size_t index, uint64_t stamp) {
+    grid_.signal_at(peer, stamp_at(grid_.rank(), index), stamp);
+  }
+
+  bool has_stamp(int peer, uint64_t stamp) const {
+    for (size_t index = 0; index < Stamps().size(); ++index)
+      if (grid_.heap().load(stamp_at(peer, index)) == stamp) return true;
+    return false;
+  }
+
+ private:
+  static constexpr int kNumberBits = 48;
+
+  struct alignas(kLine) Line {
+    Letter letter;
+    uint64_t signal;
+  };
+  struct Lines {
+    Line ways[2];
+    Stamps stamps;
+  };
+
+  uint64_t at(int source, Way way) const { return base_ + source * sizeof(Lines) + way * sizeof(Line); }
+  uint64_t stamp_at(int source, size_t index) const {
+    return at(source, kRequest) + offsetof(Lines, stamps) + 8 * index;
+  }
+
+  Grid& grid_;
+  const uint64_t base_;
+};
+
+}  // namespace fng

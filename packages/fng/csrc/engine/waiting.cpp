@@ -1,0 +1,194 @@
+// The waits, in which a rank answers its peers, and the votes that end a serving call, `serve` and closing.
+#include "engine.h"
+
+namespace fng {
+namespace {
+
+// How soon Ctrl-C reaches a rank that never runs out of work.
+constexpr Seconds kBusySpell{0.05};
+
+}  // namespace
+
+uint64_t Engine::stamp() const { return id_ + spans_.span(); }
+
+// Before a request or a vote, so that a peer who waits in a sibling can tell whether this rank has gone past it.
+void Engine::post_stamps() {
+  const Engines others = siblings();
+  if (others.empty()) return;
+  const Grid::Uninterrupted uninterrupted;
+  const std::lock_guard lock(posting_stamps_);
+  for (size_t index = 0; index < stamps_.size(); ++index) {
+    const uint64_t stamp = index < others.size() ? others[index]->stamp() : 0;
+    if (std::exchange(stamps_[index], stamp) == stamp) continue;
+    for (int peer = 0; peer < ranks_; ++peer) slots_.post_stamp(peer, index, stamp);
+  }
+}
+
+// A peer that moves in step where this rank serves.
+int Engine::intruder() const {
+  for (int peer = 0; peer < ranks_ && may_answer(); ++peer)
+    if (peer != rank_ && regions_.arrived(peer) && !liveness_.is_lost(peer)) return peer;
+  return Grid::kNobody;
+}
+
+// Whether a sibling's wait should take this engine's next step towards the end of a span. A rank in `serve` joins in a
+// peer's vote on any of its models. One in a call does so only to end calls in step, since it may yet make its own.
+bool Engine::steps_for(const Engine& waiter) const {
+  if (blocker() != Grid::kNobody) return false;
+  if (goal_ != Goal::kNone) return goal_ != Goal::kServe || cast_;
+  if (spans_.voted()) return true;
+  if (!is_in_step() && (waiter.goal_ < Goal::kServe || mode())) return false;
+  for (int peer = 0; peer < ranks_; ++peer)
+    if (peer != rank_ && !liveness_.is_lost(peer) && spans_.voted(peer) && !spans_.refusal(peer) &&
+        (is_in_step() || spans_.latest(peer) == spans_.span()) && slots_.has_stamp(peer, waiter.stamp()))
+      return true;
+  return false;
+}
+
+bool Engine::has_work(const Visit& visit) const {
+  const auto is_asked = [&](const Engine& engine) {
+    for (int peer = 0; peer < ranks_ && engine.may_answer(); ++peer)
+      if (engine.asks(peer, *this)) return true;
+    return false;
+  };
+  if (is_asked(*this) || intruder() != Grid::kNobody) return true;
+  return std::ranges::any_of(visit.siblings, [&](const auto& sibling) {
+    const Loan loan(*sibling);
+    if (!loan) return false;
+    sibling->grid_.progress();
+    sibling->spans_.notice_losses();
+    return sibling->liveness_.troubled() || sibling->steps_for(*this) || is_asked(*sibling);
+  });
+}
+
+bool Engine::work(const Visit& visit) {
+  bool worked = or_leave([&] {
+    liveness_.check();
+    if (const int peer = intruder(); peer != Grid::kNobody) throw exchange_->in_step_alone(peer);
+    return answer_all(*this, visit.turn, /*together=*/!visit.is_span);
+  });
+  for (const auto& sibling : visit.siblings) {
+    const Loan loan(*sibling);
+    if (!loan) continue;
+    try {
+      sibling->or_leave([&] {
+        sibling->liveness_.check();
+        sibling->spans_.notice_losses();
+        for (; sibling->steps_for(*this); worked = had_work_ = true) {
+          if (sibling->goal_ == Goal::kNone && !sibling->is_in_step()) sibling->aim_at(Goal::kCall);
+          sibling->step();
+        }
+        if (sibling->answer_all(*this, visit.turn, false)) worked = had_work_ = true;
+      });
+    } catch (const Error& error) {
+      // Its own next call raises it.
+      if (error.ends_only_span) sibling->unreported_ = error;
+    }
+  }
+  return worked;
+}
+
+// Whether `peer` is in `serve` here or is closing, and goes on only once this rank is too.
+bool Engine::is_waited_in_by(int peer) const { return goal_ == Goal::kNone && spans_.latest(peer) > spans_.span(); }
+
+void Engine::await(const Visit& own, const std::function<int()>& pending, std::string_view what, Waiting waiting) {
+  // A service's thread does the work for its guests.
+  const Visit& visit = span_around(own);
+  Engine* worker = own.pass == Gate::Pass::kGuest ? nullptr : visit.engine;
+  const bool has_siblings = worker && !visit.siblings.empty();
+  auto looked = Clock::now(), worked_at = looked;
+  // Ranks that wait in different models would wait for each other without end.
+  const auto is_stuck_on = [&](int peer) {
+    return has_siblings && waiting == Waiting::kForWork && Clock::now() - worked_at > grid_.step_timeout() &&
+           std::ranges::any_of(visit.siblings, [&](const auto& sibling) {
+             const Loan loan(*sibling);
+             return loan && sibling->is_waited_in_by(peer);
+           });
+  };
+  for (Seconds waited{0};;) {
+    // A peer's request comes before its answer, so it is looked for after it. Or it would wait for this rank's next
+    // layer.
+    int peer = pending();
+    const bool worked = worker && worker->work(visit);
+    if (peer == Grid::kNobody) return;
+    if (has_siblings) post_stamps();
+    if (worked) {
+      worked_at = Clock::now();
+      // Only one request's answer has a deadline that other work does not put off.
+      if (goal_ != Goal::kNone || waiting != Waiting::kForAnswer) waited = Seconds(0);
+      if (worked_at - looked > kBusySpell) grid_.check_interrupt(), looked = Clock::now();
+      if (waiting == Waiting::kForAnswer && waited > grid_.step_timeout()) throw grid_.too_slow(peer, what);
+    } else if (is_stuck_on(peer)) {
+      throw Error(Fault::kStepTimeout,
+                  rank_name(rank_) + " waits for rank " + std::to_string(peer) +
+                      " in one model or fabric, while that rank waits in another. Serve and close them in the same "
+                      "order on every rank.");
+    }
+    const auto look = [&] {
+      peer = pending();
+      return peer == Grid::kNobody || (worker && worker->has_work(visit)) || is_stuck_on(peer) ? Grid::kNobody : peer;
+    };
+    waited = grid_.wait(look, what, waiting, waited, /*restless=*/has_siblings);
+  }
+}
+
+void Engine::aim_at(Goal goal) {
+  if (goal_ == Goal::kNone || (!cast_ && goal > goal_))
+    goal_ = goal;
+  else if (goal != goal_)
+    next_goal_ = goal;
+}
+
+// Whether a span in step is still open, or waits for the others' votes.
+bool Engine::is_in_step() const { return !cast_ && (spans_.index() > 0 || spans_.voted()); }
+
+// The rank for which the next step must wait.
+int Engine::blocker() const {
+  if (is_in_step()) return spans_.voted() ? exchange_->awaited_voter() : Grid::kNobody;
+  if (cast_) return spans_.laggard();
+  if (goal_ == Goal::kNone) return Grid::kNobody;
+  // The vote also speaks for the calls of siblings inside this one.
+  int peer = owes_answer();
+  for (const auto& sibling : siblings())
+    if (peer == Grid::kNobody && !sibling->liveness_.ended()) peer = sibling->owes_answer();
+  return peer;
+}
+
+// It never waits for a peer, and no interrupt splits it.
+void Engine::step() {
+  const Grid::Uninterrupted uninterrupted;
+  if (is_in_step() && spans_.voted()) return exchange_->settle();
+  if (!cast_) {
+    post_stamps();
+    if (is_in_step()) return exchange_->end_step();
+    spans_.vote(goal_ == Goal::kCall    ? spans_.span()
+                : goal_ == Goal::kServe ? spans_.span() | Spans::kLast
+                                        : Spans::kDone);
+    cast_ = true;
+    return;
+  }
+  // Any span but the first since the last `serve` follows some rank's call.
+  had_work_ |= (spans_.span() & Spans::kLast) > 0;
+  spans_.advance();
+  if (spans_.voted()) return;
+  cast_ = false;
+  goal_ = std::exchange(next_goal_, Goal::kNone);
+}
+
+// Ends a span in step, and goes on until this rank owes no vote.
+void Engine::pursue(const Visit& visit) {
+  or_leave([&] {
+    const auto is_open = [&] { return is_in_step() || goal_ != Goal::kNone; };
+    const auto pending = [&] {
+      spans_.notice_losses();
+      return blocker();
+    };
+    while (is_open()) {
+      await(visit, pending, is_in_step() ? "end its calls in step" : "finish its call or to serve",
+            std::max(goal_, next_goal_) >= Goal::kServe ? Waiting::kForWork : Waiting::kForAnswer);
+      if (is_open() && pending() == Grid::kNobody) step();
+    }
+  });
+}
+
+}  // namespace fng
