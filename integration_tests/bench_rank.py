@@ -13,6 +13,7 @@ SMALL = {
     "_limits": {"_SECONDS": 0.01, "_DEPTH": 64, "_cold_bytes": lambda: 1 << 20},
     "_backward": {"HIDDEN": 64, "WIDTH": 32},
     "_scrubbing": {"_BUDGET": 0},
+    "_served": {"CALLS": 10, "JOBS": 1, "IDLE_SECONDS": 0.01},
     "_cuda": {"_LAYERS": 2},
     "_jax": {"_HIDDEN": 64, "_WIDTH": 32},
 }

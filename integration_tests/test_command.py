@@ -84,8 +84,10 @@ def test_bench_reports_every_part(tiny_folder, tmp_path):
     words = "--model", tiny_folder, "--tokens", 2, "--json", "--plot", tmp_path / "plot.svg"
     result = json.loads(run(*small_bench, *words).stdout)
     assert "layer bf16, T=2" in (tmp_path / "plot.svg").read_text()
-    assert len(result["growth"]) == 5 and result["machine"]["read_GB/s"] > 0
-    assert [row["spread"][0] <= row["seconds"] <= row["spread"][1] for row in result["cost"][:3]] == [True] * 3
+    assert len(result["growth"]) == 6 and result["machine"]["read_GB/s"] > 0
+    spread = [row for row in result["cost"] if row["spread"]][:3]
+    assert [row["spread"][0] <= row["seconds"] <= row["spread"][1] for row in spread] == [True] * 3
+    assert [row["target"] for row in result["cost"] if row["target"]] == [30e-6, 0.02, 0.02]
     assert {row["name"] for row in result["speed"] if "CUDA" not in row["name"]} == {
         "layer bf16, T=2", "layer fp32, T=2", "exchange, T=2", "model decoding, batch 1", "model decoding, batch 8",
         "model prefill, T=2", "JAX tower bf16, T=2", "JAX tower fp32, T=2",

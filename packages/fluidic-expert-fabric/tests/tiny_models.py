@@ -42,7 +42,12 @@ def assert_same_model(model, whole, rank):
         with torch.set_grad_enabled(gradients):
             logits = model(prompt).logits.detach()
         torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
-    settings = {"max_new_tokens": (2, 5, 9)[rank % 3], "do_sample": False}
+    assert_generates_alike(model, whole, rank)
+
+
+def assert_generates_alike(model, whole, seed, **settings):
+    prompt = prompt_of(seed).to(whole.device)
+    settings = {"max_new_tokens": (2, 5, 9)[seed % 3], "do_sample": False} | settings
     assert torch.equal(model.generate(prompt, **settings), whole.generate(prompt, **settings))
 
 

@@ -55,6 +55,11 @@ def batch(seed, tokens, width=5, per_row=2, dtype=torch.float32):
     )
 
 
+def ask(exchange, seed, tokens, layer=0):
+    x, keys, weights = batch(seed, tokens)
+    assert torch.equal(exchange.request(x, keys, weights, layer), x * (keys >= 0).sum(1, True) * (layer + 1))
+
+
 def owned(keys, rank, ranks):
     return (keys >= 0) & (keys % ranks == rank)
 

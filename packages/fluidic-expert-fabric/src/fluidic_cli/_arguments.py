@@ -14,7 +14,9 @@ from fng.transports import TRANSPORTS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOSSES = ("kill", "pause", "cut")
-BENCH_PARTS = ("layer", "wide", "scaling", "backward", "exchange", "network", "model", "saving", "rebalance", "jax")
+BENCH_PARTS = (
+    "layer", "wide", "scaling", "backward", "exchange", "served", "network", "model", "saving", "rebalance", "jax",
+)  # fmt: skip
 # `--only quantized` stands for these. They take long, and so run only when they are named.
 QUANTIZED_PARTS = ("packed-layer", "packed-memory", "kt-kernel", "llama.cpp")
 _QUANTIZED, _OFF = ("int8", "int4", "mxfp4", "fp8"), "off"

@@ -146,8 +146,10 @@ def lose_two_in_turn(rank, replicas):
     model = fef.shard(copy.deepcopy(whole), replicas=replicas, step_timeout=60)
     for victim in 0, 1:
         until_done(fef.rebalance, model) if replicas > 1 else until_done(fef.drain, model, victim)
-        if rank == victim:
+        if rank == victim and replicas > 1:
             kill_inside_a_layer(model)
+        elif rank == victim:  # no rows come to a drained rank
+            model.model.layers[1].mlp.register_forward_pre_hook(die)
         torch.testing.assert_close(*(trials.generate(each, rank, 0) for each in (model, whole)), rtol=1e-5, atol=1e-5)
     return fef.stats(model).lost_ranks
 

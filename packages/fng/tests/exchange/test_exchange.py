@@ -9,15 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fng
-from exchanges import KEYS, batch, multiplied, open_exchange, owned
+from exchanges import KEYS, ask, batch, multiplied, open_exchange, owned
 from fng.testing import run_ranks
 from fng.torch import Exchange, launcher_rendezvous
 from seats import on_threads
-
-
-def ask(exchange, seed, tokens, layer=0):
-    x, keys, weights = batch(seed, tokens)
-    assert torch.equal(exchange.request(x, keys, weights, layer), x * (keys >= 0).sum(1, True) * (layer + 1))
 
 
 def step(exchange, seed, tokens):

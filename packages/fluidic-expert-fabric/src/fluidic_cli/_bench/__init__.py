@@ -27,6 +27,7 @@ from fluidic_cli._bench._rebalance import measure_rebalance
 from fluidic_cli._bench._results import Cost, Divergence, Growth, Memory, Speed, report
 from fluidic_cli._bench._saving import measure_saving
 from fluidic_cli._bench._scaling import measure_scaling
+from fluidic_cli._bench._served import measure_served
 from fluidic_cli._peer import gloo
 from fng import Rendezvous, require
 
@@ -64,7 +65,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         print(report(machine, **by_kind))
     if arguments.plot:
         draw(machine, by_kind["speed"], arguments.plot)
-    if arguments.check and (missed := [each.name for each in results if not (isinstance(each, Cost) or each.met)]):
+    if arguments.check and (missed := [each.name for each in results if not each.met]):
         raise fef.FabricError(f"Missed the target: {'; '.join(missed)}. Run it again on an idle machine.")
 
 
@@ -82,6 +83,8 @@ def _measure(
         yield from measure_rebalance(arguments, seat.world_size)
     if "network" in arguments.only and seat.rank == 0:
         yield from measure_network(arguments)
+    if "served" in arguments.only and seat.rank == 0:
+        yield from measure_served()
     if "layer" in arguments.only and seat.rank == 0:
         yield from measure_layer(arguments)
     if "wide" in arguments.only and seat.rank == 0:

@@ -82,11 +82,16 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Cost:
-    """A time with no peer and no target. `spread` is its 10th and its 90th percentile."""
+    """A time with no peer. `spread` is its 10th and its 90th percentile, and `target` the most that it should be."""
 
     name: str
     seconds: float
     spread: tuple[float, float] | None = None
+    target: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return self.target is None or self.seconds <= self.target
 
 
 def report(
@@ -129,5 +134,6 @@ def report(
     parts += [table([["", *head, ""], *rows]) for head, rows in tables if rows]
     for each in cost:
         spread = f" ({' to '.join(map(duration, each.spread))})" if each.spread else ""
-        parts.append(f"{each.name}: {duration(each.seconds)}{spread}")
+        bar = f", at most {duration(each.target)}: {'ok' if each.met else 'MISSED'}" if each.target else ""
+        parts.append(f"{each.name}: {duration(each.seconds)}{spread}{bar}")
     return "\n\n".join(parts)
