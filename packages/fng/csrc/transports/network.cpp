@@ -76,7 +76,10 @@ void Network::halt_all() {
   }
 }
 
-Seconds nap_after(Seconds quiet) { return std::clamp(quiet / 16, Seconds(20e-6), Seconds(2e-3)); }
+Seconds nap_after(Seconds quiet) {
+  const Seconds longest = std::clamp(quiet / 256, Seconds(2e-3), Seconds(10e-3));
+  return std::clamp(quiet / 16, Seconds(20e-6), longest);
+}
 
 Library::Library(const std::string& path) : path_(path), handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
   if (!handle_) throw Error(Fault::kSetupError, std::string(dlerror()) + ".");

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -38,7 +37,7 @@ class _Layer(NamedTuple):
     prepare: Callable[[], NativeHandler | None] | None
 
 
-class Server(ABC):
+class Server:
     """Takes over `grid` and its whole heap.
 
     A row goes once to each rank that owns one of its keys, and arrives with each key replaced by its local key.
@@ -180,13 +179,13 @@ class Server(ABC):
 
     # The engine calls the rest by name. An interrupt may end any of them, and it is then called again.
 
-    @abstractmethod
     def _room(self, count: int) -> Any:
         """New rows with their keys and weights, whose method `addresses` says where those lie."""
+        raise NotImplementedError("Serving rows takes a front end, such as fng.torch.Exchange.")
 
-    @abstractmethod
     def _sums(self, handler: Callable[..., Any], rows: Any, variant: int) -> tuple[int, object]:
         """The address of the handler's result, and what keeps that alive."""
+        raise NotImplementedError
 
     def _prepare(self) -> list[NativeHandler | None]:
         with self.or_leave(Exception):

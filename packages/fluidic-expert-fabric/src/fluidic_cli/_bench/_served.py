@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 from transformers import MixtralConfig, MixtralForCausalLM
+from transformers.utils import logging
 
 import fluidic_expert_fabric as fef
 from fluidic_cli._bench._layer import EXPERTS, HIDDEN, TOP_K
@@ -37,6 +38,7 @@ def measure_served() -> Iterator[Cost | Growth]:
 def _added_seconds(rank: int, width: int, calls: int) -> float:
     """Half of the token's experts are on rank 0, which owns it, and half on rank 1. Both compute at the same time."""
     torch.manual_seed(0)
+    logging.disable_progress_bar()  # whose lock would outlive this process
     config = MixtralConfig(
         vocab_size=8,
         hidden_size=HIDDEN,
@@ -47,7 +49,7 @@ def _added_seconds(rank: int, width: int, calls: int) -> float:
         num_local_experts=EXPERTS,
         num_experts_per_tok=TOP_K,
     )
-    model = fef.shard(MixtralForCausalLM(config).to(torch.bfloat16).eval())  # type: ignore[arg-type]
+    model = fef.shard(MixtralForCausalLM(config).to(torch.bfloat16).eval())
     fabric, (store,), added = fef.fabric_of(model), expert_stores(model), []
     if rank == 0:
         x, weights = torch.randn(1, HIDDEN).bfloat16(), torch.rand(1, TOP_K).bfloat16()

@@ -32,5 +32,5 @@ class Watch:
 
     def _begins(self, *_: Any) -> None:
         if self._plan and self._plan[0] == len(self.seconds):
-            (_, action), self._plan = self._plan, None
+            action, self._plan = self._plan[1], None
             action()

@@ -46,4 +46,4 @@ class ReplicaSource:
             return None
         store, index = self._stacks[stack]
         flat = store.buffers(expert)[index].contiguous().view(-1).view(torch.uint8)
-        return flat[first : first + most].cpu().numpy().tobytes()
+        return bytes(flat[first : first + most].cpu().numpy())

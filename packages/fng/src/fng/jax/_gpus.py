@@ -56,16 +56,11 @@ class Gpu:
             self.native.set_kernels(_native.DType[dtype], aligned, *kernels)
 
 
-class _Setup(BaseExchange):
-    def _answer(self, shipment: _native.Shipment) -> None:
-        raise NotImplementedError("It only moves in step.")
-
-
 @contextmanager
 def _second_connection(seat: Rendezvous, first: Grid) -> Iterator[BaseExchange]:
     """The first one's heap is all XLA's. If the block fails on one rank, it raises on all."""
     row_format = RowFormat(256, 1, "float32")
-    setup = _Setup(Grid(seat, row_format.heap_bytes(first.world_size, 1), first.options), row_format, [], [])
+    setup = BaseExchange(Grid(seat, row_format.heap_bytes(first.world_size, 1), first.options), row_format, [], [])
     try:
         with setup.together("connecting the GPUs"):
             yield setup

@@ -70,7 +70,7 @@ def moe(
         if not gpu.is_gpu(device):
             if not _is_recorded(*inputs):
                 ids, weights = _plain(expert_ids, torch.int64), _plain(weights, given)
-                return _cpu.moe(x, ids, weights, first, second, *biases, gate)
+                return _cpu.moe(x, ids, weights, first, second, biases[0], biases[1], gate)
         elif not _needs_gradient(*inputs) and _cuda_few.fits(expert_ids.numel(), first, second, dtype=x.dtype):
             run = _ops.few_tokens if _is_recorded() else _cuda_few.moe
             return run(x, _plain(expert_ids, torch.int64), _plain(weights, given), first[0], second[0], *biases, gate)

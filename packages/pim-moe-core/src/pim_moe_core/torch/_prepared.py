@@ -44,7 +44,10 @@ class PreparedLayer:
                 return None
             x, ids = torch.empty(0, down.shape[1], dtype=dtype, device="cpu"), torch.empty(0, 1, device="cpu")
             # Only for its checks.
-            moe(x, ids.long(), ids, gate_up, down, activation=gate, gate_up_bias=gate_up_bias, down_bias=down_bias)
+            activation: Any = gate
+            moe(
+                x, ids.long(), ids, gate_up, down, activation=activation, gate_up_bias=gate_up_bias, down_bias=down_bias
+            )
             self._known = settings, _cpu.prepare(x, [gate_up], [down], *biases, gate)
         function, context, owner = self._known[1]
         return NativeHandler(function, context, len(down), (owner, weights))
