@@ -245,3 +245,41 @@ def test_a_worker_can_tell_that_nobody_is_left_and_sleeps_if_it_does_not_ask(ran
     for serves, sleeps in on_ranks(ranks, work_until_alone, ending, doomed=[0] * (ending == "dies"))[1:]:
         # Rank 0 may be gone before a worker has left its second serve.
         assert serves in ((1, 2) if ranks == 2 else (2,)) and sleeps
+
+
+def uneven_calls(rank):
+    open_fabric().close()  # so that a slow start does not count against the short deadline
+    with open_fabric(step_timeout=1, replicas=2) as fabric, torch.no_grad():
+        experts, inputs = Experts(fabric), tokens_for(fabric)
+        layer, end = fabric.layer(experts), time.monotonic() + 2
+        with fabric.serving():  # all rows stay on their rank, so rank 1 gets none while it waits
+            while rank == 0 and time.monotonic() < end:
+                layer(*inputs)
+        if rank == 0:
+            experts.check(layer(*inputs), inputs)
+        with fef.service(fabric):
+            time.sleep(1.5 * rank)
+        return fabric.stats().lost_ranks
+
+
+def test_no_deadline_ends_a_wait_for_a_busy_rank_or_a_call_before_a_service():
+    assert on_ranks(2, uneven_calls) == [(), ()]
+
+
+def repair_as_a_worker(rank):
+    model, whole = fef.shard(tiny_model(), replicas=2, step_timeout=60), tiny_model()
+    fabric = fef.fabric_of(model)
+    fef.seal(model)
+    if rank == 1:
+        model.model.layers[0].mlp.experts.down_proj.data[0] = 0
+        fabric.health.mark(1, State.LOST, "a test", int(fabric.local_experts[0]))
+        fef.serve(model)
+    else:
+        with fef.service(model):
+            assert_generates_alike(model, whole, rank)
+    assert not fabric.health.faults
+    assert_same_model(model, whole, rank)
+
+
+def test_a_worker_repairs_its_bank_from_a_rank_that_enters_a_service():
+    on_ranks(2, repair_as_a_worker)

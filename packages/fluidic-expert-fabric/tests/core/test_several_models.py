@@ -1,10 +1,13 @@
 """A rank that waits in one model serves all the others of its process."""
 
+import threading
+import time
+
 import pytest
 import torch
 
 import fluidic_expert_fabric as fef
-from jobs import on_ranks
+from jobs import on_ranks, open_fabric, tokens_for
 from tiny_models import assert_generates_alike, assert_same_model, prompt_of, tiny_model
 
 
@@ -64,3 +67,47 @@ def edit_between_calls(rank):
 
 def test_no_rank_answers_with_weights_that_it_is_yet_to_change():
     on_ranks(3, edit_between_calls)
+
+
+class Scaling:
+    """A layer whose result shows which factor each rank has used."""
+
+    def __init__(self):
+        self.fabric, self.factor = open_fabric(), 1
+        self.layer = self.fabric.layer(lambda rows, banks, _: rows * (banks >= 0).sum(1, True) * self.factor)
+
+    @torch.no_grad()
+    def check(self, calls=1):
+        x, ids, weights = tokens_for(self.fabric)
+        with self.fabric.serving():
+            for _ in range(calls):
+                torch.testing.assert_close(self.layer(x, ids, weights), 2 * self.factor * x)
+
+    def check_around_a_change(self, rank):
+        self.check(1 + 5 * rank)
+        time.sleep(0.2 * (rank == 0))
+        self.factor = 2
+        self.check()
+
+
+def change_beside_a_wait(rank, where):
+    outer, inner = Scaling(), Scaling()
+    if where == "inside":
+        with outer.fabric.serving():
+            inner.check_around_a_change(rank)
+            outer.check(1 + 5 * (rank == 0))
+            inner.factor = 3
+            inner.check()
+            inner.layer(*tokens_for(inner.fabric))  # in step
+        return
+    waiter = threading.Thread(target=outer.fabric.serve)
+    if rank == 0:
+        waiter.start()
+    inner.check_around_a_change(rank)
+    inner.layer(*tokens_for(inner.fabric))
+    waiter.join() if rank == 0 else outer.fabric.serve()
+
+
+@pytest.mark.parametrize("where", ["inside", "on another thread"])
+def test_calls_of_one_model_stay_apart_while_another_waits(where):
+    on_ranks(2, change_beside_a_wait, where)

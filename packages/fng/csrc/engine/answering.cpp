@@ -37,12 +37,11 @@ void Engine::bypass() {
 
 bool Engine::may_answer() const { return !is_in_step(); }
 
-// A sibling's wait answers only a peer that has not gone past it. Or the request could expect a change of weights that
-// this rank is yet to make.
-bool Engine::asks(int peer, const Engine& waiter) const {
+// If this rank is in no call here, but waits in `waiter`, it answers only a peer that has not gone past that wait. Or
+// the request could expect a change of weights that this rank is yet to make.
+bool Engine::asks(int peer, const Engine* waiter) const {
   return slots_.latest(peer, kRequest) > lanes_[peer].taken && !liveness_.is_lost(peer) &&
-         slots_.letter(peer, kRequest).span == spans_.span() &&
-         (&waiter == this || goal_ == Goal::kClose || slots_.has_stamp(peer, waiter.stamp()));
+         slots_.letter(peer, kRequest).span == spans_.span() && (!waiter || slots_.has_stamp(peer, waiter->stamp()));
 }
 
 Letter Engine::request_of(int peer) const {
@@ -55,7 +54,7 @@ Letter Engine::request_of(int peer) const {
 }
 
 // Sums depend a little on what else is in their batch. So requests go `together` only where timing may decide.
-bool Engine::answer_all(const Engine& waiter, uint64_t turn, bool together) {
+bool Engine::answer_all(const Engine* waiter, uint64_t turn, bool together) {
   bool answered = false;
   for (int step = 1; step < ranks_ && may_answer(); ++step) {
     std::vector<int> peers;

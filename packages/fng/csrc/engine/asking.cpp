@@ -32,14 +32,6 @@ bool Engine::is_quiet(int peer) const {
   return slots_.latest(peer, kAnswer) == lanes_[peer].sent || liveness_.is_lost(peer);
 }
 
-// A peer that has not answered a request which an interrupt has left behind.
-int Engine::owes_answer() const {
-  const std::lock_guard lock(mutex_);
-  for (int peer = 0; peer < ranks_; ++peer)
-    if (!lanes_[peer].held && !is_quiet(peer)) return peer;
-  return Grid::kNobody;
-}
-
 // All at once, so that two threads never hold what the other needs. A request that an interrupt has left behind keeps
 // its slot until the answer comes.
 void Engine::hold(const Visit& visit, std::vector<int> peers, Chunk& chunk) {
@@ -112,11 +104,20 @@ void Engine::follow_losses() {
   }
 }
 
+// So that a peer which only waits for this rank's vote does not take it for stuck.
+void Engine::show_progress() {
+  const auto now = Clock::now();
+  if (now - shown_at_.load() < grid_.step_timeout() / 8) return;
+  shown_at_ = now;
+  for (int peer = 0; peer < ranks_; ++peer) slots_.post_progress(peer, now.time_since_epoch().count());
+}
+
 Engine::Chunk Engine::submit(const Rows& rows, int64_t first) {
   const Visit& visit = serving_visit();
   if (first == 0) check_keys(rows.source, layout().keys_per_row, exchange_->num_keys(), rows.spare_key);
   return or_leave([&] {
     follow_losses();
+    show_progress();
     Chunk chunk(*this, rows, first);
     exchange_->with_tables([&](auto owners, auto, Counters& counters) { chunk.plan(owners, counters); });
     std::vector<int> peers;
@@ -173,10 +174,7 @@ int64_t Engine::wait(Chunk chunk, std::byte* out) {
       if (letter && letter->refuses >= 0) refusals.emplace_back(share.rank, letter->refuses);
       is_whole &= letter.has_value();
     }
-    if (!refusals.empty()) {
-      detoured_ = true;
-      host_->route(refusals);
-    }
+    if (!refusals.empty()) host_->route(refusals);
     if (!is_whole || !refusals.empty()) return chunk.first_;
 
     std::optional<Computing> moving;

@@ -1,5 +1,6 @@
 // The engine for Python. Calls and services are context managers of native code, because an interrupt could come
 // between any two steps of one that is written in Python.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
@@ -172,19 +173,19 @@ void request(const PythonEngine& self, const ColumnsArgs& source, bool narrow_we
 
 void bind_engine(nb::module_& module) {
   module.def("exchange_bytes", Engine::bytes_for);
-  const auto exception = nb::arg().none();
+  const auto or_none = nb::arg().none();
 
   nb::class_<PythonCall>(module, "Call")
       .def("__enter__", &PythonCall::enter)
       .def(
-          "__exit__", [](PythonCall& self, nb::handle, nb::handle error, nb::handle) { self.exit(error); }, exception,
-          exception, exception);
+          "__exit__", [](PythonCall& self, nb::handle, nb::handle error, nb::handle) { self.exit(error); }, or_none,
+          or_none, or_none);
 
   nb::class_<PythonService>(module, "Service")
       .def("__enter__", [](PythonService& self) { self.engine.run([&] { self.engine.engine->start_service(); }); })
       .def(
-          "__exit__", [](PythonService& self, nb::handle, nb::handle error, nb::handle) { self.exit(error); },
-          exception, exception, exception);
+          "__exit__", [](PythonService& self, nb::handle, nb::handle error, nb::handle) { self.exit(error); }, or_none,
+          or_none, or_none);
 
   nb::class_<PythonEngine>(module, "Engine")
       .def("__init__",
@@ -202,7 +203,12 @@ void bind_engine(nb::module_& module) {
              const auto answer = self.run([&] { return self.engine->ask(peer, text); });
              return answer ? nb::object(nb::bytes(answer->data(), answer->size())) : nb::none();
            })
-      .def("serve", [](const PythonEngine& self) { return self.run([&] { return self.engine->serve(); }); })
+      .def(
+          "serve",
+          [](const PythonEngine& self, const std::function<void()>& first) {
+            return self.run([&] { return self.engine->serve(first); });
+          },
+          or_none)
       .def("mode", [](const PythonEngine& self) { return self.engine->mode(); })
       .def("bypass", [](const PythonEngine& self) { self.engine->bypass(); })
       .def("forget_losses", [](const PythonEngine& self) { self.engine->forget_losses(); })

@@ -101,15 +101,6 @@ const Visit& Engine::serving_visit() const {
   return *found;
 }
 
-// The visit whose vote will cover this one.
-const Visit& Engine::span_around(const Visit& visit) const {
-  if (visit.is_span || visit.pass == Gate::Pass::kGuest || ranks_ == 1) return visit;
-  const std::lock_guard lock(family_->mutex);
-  for (const Visit* each : family_->visits)
-    if (each->is_span && each->thread == visit.thread) return *each;
-  return visit;
-}
-
 void Engine::check_usable() const {
   if (getpid() != process_)
     throw misuse("A forked process cannot use its parent's rank. Make these calls in the parent.");
@@ -126,7 +117,6 @@ void Engine::take_up(const Visit& visit) {
     if (!loan || sibling->goal_ != Goal::kCall || sibling->mode()) continue;
     Call call(sibling, true);
     call.enter();
-    call.visit_->is_span = true;
     try {
       sibling->pursue(*call.visit_);
     } catch (const Error& error) {
@@ -142,9 +132,7 @@ void Engine::Call::enter() {
   visit->pass = engine.gate_.enter([&] { engine.grid_.check_interrupt(); });
   if (visit->pass == Gate::Pass::kAlone) {
     visit->siblings = engine.siblings();
-    const Visit& around = engine.span_around(*visit);
-    visit->is_span = serving_ && &around == visit.get();
-    visit->turn = around.turn;
+    engine.user_ = visit->thread;
   }
   const std::lock_guard lock(engine.family_->mutex);
   engine.family_->visits.push_back((visit_ = std::move(visit)).get());
@@ -154,15 +142,12 @@ void Engine::Call::drop() {
   Engine& engine = *engine_;
   const std::unique_ptr<Visit> visit = std::move(visit_);
   if (!visit || getpid() != engine.process_) return;
-  const bool is_outermost = &engine.span_around(*visit) == visit.get();
   {
     const std::lock_guard lock(engine.family_->mutex);
     std::erase(engine.family_->visits, visit.get());
   }
-  if (is_outermost) {
-    engine.unprepare(visit->turn);
-    for (const auto& sibling : visit->siblings) sibling->unprepare(visit->turn);
-  }
+  engine.unprepare(visit->turn);
+  for (const auto& sibling : visit->siblings) sibling->unprepare(visit->turn);
   if (engine.gate_.leave(visit->pass)) engine.grid_.wake();
 }
 
@@ -197,22 +182,26 @@ bool Engine::Call::begin() {
   return serving_;
 }
 
+bool Engine::Call::owes_a_vote() const {
+  return visit_ && serving_ && visit_->pass == Gate::Pass::kAlone && getpid() == engine_->process_;
+}
+
 void Engine::Call::end() {
   const std::unique_ptr<Call, void (*)(Call*)> dropping(this, [](Call* self) { self->drop(); });
-  if (!visit_ || !visit_->is_span || getpid() != engine_->process_) return;
+  if (!owes_a_vote()) return;
   engine_->aim_at(Goal::kCall);
   engine_->pursue(*visit_);
 }
 
 void Engine::Call::interrupt() {
   const std::unique_ptr<Call, void (*)(Call*)> dropping(this, [](Call* self) { self->drop(); });
-  if (!visit_ || !visit_->is_span || getpid() != engine_->process_) return;
+  if (!owes_a_vote()) return;
   engine_->aim_at(Goal::kCall);
   // If it can vote at once, the peers' calls need not wait for its next one.
   if (engine_->blocker() == Grid::kNobody && !engine_->liveness_.troubled()) engine_->step();
 }
 
-bool Engine::serve() {
+bool Engine::serve(const std::function<void()>& first) {
   check_usable();
   if (visit()) throw inside_a_call();
   Call call(shared_from_this(), true);
@@ -220,12 +209,12 @@ bool Engine::serve() {
   Visit& visit = *call.visit_;
   if (visit.pass == Gate::Pass::kGuest)
     throw misuse("Cannot call serve inside a service, which answers already. Leave the service instead.");
-  visit.is_span = true;
   // Being called again, it goes on where an interrupt has ended it.
   const bool resumes = std::max(goal_, next_goal_) == Goal::kServe;
   if (!resumes) take_up(visit);
   liveness_.check();
   prepare(visit.turn);
+  if (!resumes && first) first();
   if (!resumes) aim_at(Goal::kServe);
   try {
     pursue(visit);
@@ -250,7 +239,6 @@ void Engine::close(const Engines& engines) {
     if (engine->visit()) throw inside_a_call();
     engine->gate_.end(), engine->grid_.wake();
     calls.emplace_back(engine, true).enter();
-    calls.back().visit_->is_span = true;
   }
   for (const auto& engine : engines) engine->aim_at(Goal::kClose);
   for (Call& call : calls) {
@@ -277,13 +265,23 @@ void Engine::start_service() {
   call.enter();
   Visit& visit = *call.visit_;
   if (visit.pass == Gate::Pass::kGuest) throw misuse("This rank is in a service already. Use that one.");
-  visit.is_span = true;
-  // An error has ended the last service on this rank, and the peers have heard nothing of it.
+  // An error has ended the last service on this rank, or its start, and the peers have heard nothing of it.
+  if (goal_ == Goal::kService) next_goal_ = Goal::kNone;
   if (goal_ == Goal::kServe && !cast_) goal_ = Goal::kNone;
-  take_up(visit);
+  if (goal_ != Goal::kService) take_up(visit);
   liveness_.check();
-  pursue(visit);
-  prepare(next_turn());
+  // The peers may have calls left, and a service casts no vote on those.
+  if ((spans_.span() & Spans::kLast) != Spans::kLast - 1) aim_at(Goal::kService);
+  try {
+    pursue(visit);
+    prepare(next_turn());
+  } catch (const Error&) {
+    goal_ = Goal::kNone;  // the span in step before it has lost a rank
+    throw;
+  } catch (...) {
+    (goal_ == Goal::kNone ? goal_ : next_goal_) = Goal::kServe;
+    throw;
+  }
   had_work_ = true;
   const std::lock_guard lock(service_mutex_);
   if (service_.joinable()) service_.join();
@@ -293,10 +291,10 @@ void Engine::start_service() {
 }
 
 void Engine::run_service() {
-  const Visit visit{this, std::this_thread::get_id(), Gate::Pass::kAlone, true, false, prepared_for_, {}};
+  const Visit visit{this, std::this_thread::get_id(), Gate::Pass::kAlone, true, true, prepared_for_, {}};
   const auto pending = [&] { return stopped_ || gate_.has_ended() ? Grid::kNobody : rank_; };
   try {
-    await(visit, pending, "", Waiting::kIdle);
+    or_leave([&] { await(visit, pending, "", Waiting::kIdle); });
   } catch (const std::exception& error) {
     liveness_.leave(Fault::kRankLost, rank_name(rank_) + " left the job, since its service failed. " + error.what());
     if (!stopped_) grid_.warn(rank_name(rank_) + "'s service has ended. " + error.what());

@@ -25,9 +25,9 @@ struct Visit {
   std::thread::id thread;
   Gate::Pass pass = Gate::Pass::kAlone;
   bool serving = false;
-  bool is_span = false;  // whether it ends with a vote. Not inside a sibling's serving call, nor in a service
-  uint64_t turn = 0;     // tells it from all others in the process
-  Engines siblings;      // the other engines of this rank, which it serves too
+  bool is_service = false;
+  uint64_t turn = 0;  // tells it from all others in the process
+  Engines siblings;   // the other engines of this rank, which it may serve too
 };
 
 class Engine : public std::enable_shared_from_this<Engine> {
@@ -51,7 +51,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
     // Returns whether it serves.
     bool begin();
-    // Waits until all ranks have ended theirs, if it is a span.
+    // Outside a service, it waits until all ranks have ended theirs.
     void end();
     // Waits for nothing. The rank's next call does what is left.
     void interrupt();
@@ -61,6 +61,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     friend Engine;
     void enter();
     void drop();
+    bool owes_a_vote() const;
 
     const std::shared_ptr<Engine> engine_;
     const bool serving_;
@@ -86,11 +87,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::optional<std::string> ask(int peer, const std::string& question);
 
   // Answers until all ranks are in `serve` or closing. Returns false if nobody is left to bring work.
-  bool serve();
+  // `first` may make requests before that.
+  bool serve(const std::function<void()>& first = {});
   // Answers for all of these until all ranks are closing them.
   static void close(const Engines& engines);
 
-  // A thread answers from now on, and calls wait for no other rank's.
+  // Once all ranks do the same or are in `serve`, a thread answers, and calls wait for no other rank's.
   void start_service();
   // It ends once no call is under way. The rank then owes a `serve`.
   void end_service();
@@ -113,7 +115,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   struct Family;
   // What this rank has to vote for, in rising order.
-  enum class Goal { kNone, kCall, kServe, kClose };
+  enum class Goal { kNone, kCall, kService, kServe, kClose };
   struct Lane {
     std::atomic<uint64_t> sent = 0;
     bool held = false;   // by a thread that has not read its answer yet
@@ -121,7 +123,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   };
   // Keeps two threads from computing at once, since each would use all cores. It also guards the device's moves.
   class Computing;
-  // Holds a sibling's gate, if that is free.
+  // Holds a sibling's gate, if that is free and no other thread has used it since this one.
   class Loan;
   // The rows for one layer that one call of a handler gets.
   struct Piece {
@@ -136,7 +138,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // calls.cpp
   Visit* visit() const;
   const Visit& serving_visit() const;
-  const Visit& span_around(const Visit& visit) const;
   Engines siblings() const;
   void check_usable() const;
   void take_up(const Visit& visit);
@@ -148,18 +149,18 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void hold(const Visit& visit, std::vector<int> peers, Chunk& chunk);
   void release(const std::vector<int>& peers);
   bool is_quiet(int peer) const;
-  int owes_answer() const;
   void post_request(int peer, Letter letter);
   void await_answers(const Visit& visit, const std::vector<int>& peers);
   std::optional<Letter> answer_of(int peer, Kind kind) const;
   void follow_losses();
+  void show_progress();
 
   // answering.cpp
   void prepare(uint64_t turn);
   void unprepare(uint64_t turn);
   bool may_answer() const;
-  bool asks(int peer, const Engine& waiter) const;
-  bool answer_all(const Engine& waiter, uint64_t turn, bool together);
+  bool asks(int peer, const Engine* waiter) const;
+  bool answer_all(const Engine* waiter, uint64_t turn, bool together);
   Letter request_of(int peer) const;
   void answer_rows(std::span<const int> peers, const Letter& letter);
   void answer_bytes(int peer, const Letter& letter);
@@ -173,6 +174,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool has_work(const Visit& visit) const;
   bool work(const Visit& visit);
   int intruder() const;
+  bool is_open() const { return goal_ != Goal::kNone || mode(); }
   bool steps_for(const Engine& waiter) const;
   bool is_waited_in_by(int peer) const;
   void aim_at(Goal goal);
@@ -206,6 +208,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   uint64_t bypasses_ = 0;
   std::atomic<uint64_t> prepared_for_ = 0;
   std::atomic<int> routed_losses_ = 0;
+  std::atomic<Clock::time_point> shown_at_ = Clock::now();
+  std::atomic<std::thread::id> user_ = std::this_thread::get_id();  // that of the latest call
   std::atomic<bool> detoured_ = false, stopped_ = false;
 
   std::mutex computing_;
@@ -272,8 +276,11 @@ class Engine::Loan {
   ~Loan() {
     if (held_) engine_.gate_.leave(Gate::Pass::kAlone);
   }
-  // Not for one that is in a call in step further up this thread's stack.
-  explicit operator bool() const { return held_ && !engine_.liveness_.ended() && engine_.mode() != false; }
+  // Another thread may be about to change the weights, or to make the call for which this one would vote.
+  explicit operator bool() const {
+    return held_ && engine_.user_ == std::this_thread::get_id() && !engine_.liveness_.ended() &&
+           engine_.mode() != false;
+  }
 
  private:
   Engine& engine_;

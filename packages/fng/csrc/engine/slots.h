@@ -52,6 +52,18 @@ class Slots {
     grid_.signal_at(peer, line + offsetof(Line, signal), incarnation << kNumberBits | number);
   }
 
+  // A rank that makes requests changes this now and then, also for the ranks that get none of them.
+  void post_progress(int peer, uint64_t value) {
+    grid_.signal_at(peer, at(grid_.rank(), kRequest) + offsetof(Line, progress), value);
+  }
+
+  uint64_t progress_of_all() const {
+    uint64_t sum = 0;
+    for (int peer = 0; peer < grid_.ranks(); ++peer)
+      sum += grid_.heap().load(at(peer, kRequest) + offsetof(Line, progress));
+    return sum;
+  }
+
   void post_stamp(int peer, size_t index, uint64_t stamp) {
     grid_.signal_at(peer, stamp_at(grid_.rank(), index), stamp);
   }
@@ -68,6 +80,7 @@ class Slots {
   struct alignas(kLine) Line {
     Letter letter;
     uint64_t signal;
+    uint64_t progress;
   };
   struct Lines {
     Line ways[2];

@@ -31,42 +31,41 @@ int Engine::intruder() const {
   return Grid::kNobody;
 }
 
-// Whether a sibling's wait should take this engine's next step towards the end of a span. A rank in `serve` joins in a
-// peer's vote on any of its models. One in a call does so only to end calls in step, since it may yet make its own.
+// Whether a sibling's wait should take this engine's next step towards the end of a span. A rank that has finished its
+// call there joins in the vote on each call that a peer makes here meanwhile.
 bool Engine::steps_for(const Engine& waiter) const {
-  if (blocker() != Grid::kNobody) return false;
-  if (goal_ != Goal::kNone) return goal_ != Goal::kServe || cast_;
+  if ((mode() && std::max(goal_, next_goal_) != Goal::kClose) || blocker() != Grid::kNobody) return false;
+  if (goal_ != Goal::kNone) return goal_ == Goal::kCall || goal_ == Goal::kClose || cast_;
   if (spans_.voted()) return true;
-  if (!is_in_step() && (waiter.goal_ < Goal::kServe || mode())) return false;
-  for (int peer = 0; peer < ranks_; ++peer)
+  for (int peer = 0; peer < ranks_ && waiter.goal_ != Goal::kNone; ++peer)
     if (peer != rank_ && !liveness_.is_lost(peer) && spans_.voted(peer) && !spans_.refusal(peer) &&
         (is_in_step() || spans_.latest(peer) == spans_.span()) && slots_.has_stamp(peer, waiter.stamp()))
       return true;
   return false;
 }
 
+// In the middle of a call, a rank answers only for the siblings whose calls are open too. It may yet change the others.
 bool Engine::has_work(const Visit& visit) const {
-  const auto is_asked = [&](const Engine& engine) {
+  const auto is_asked = [&](const Engine& engine, const Engine* waiter) {
     for (int peer = 0; peer < ranks_ && engine.may_answer(); ++peer)
-      if (engine.asks(peer, *this)) return true;
+      if (engine.asks(peer, waiter)) return true;
     return false;
   };
-  if (is_asked(*this) || intruder() != Grid::kNobody) return true;
+  if (is_asked(*this, nullptr) || intruder() != Grid::kNobody) return true;
   return std::ranges::any_of(visit.siblings, [&](const auto& sibling) {
     const Loan loan(*sibling);
     if (!loan) return false;
     sibling->grid_.progress();
     sibling->spans_.notice_losses();
-    return sibling->liveness_.troubled() || sibling->steps_for(*this) || is_asked(*sibling);
+    if (sibling->liveness_.troubled() || sibling->steps_for(*this)) return true;
+    return sibling->is_open() ? is_asked(*sibling, nullptr) : goal_ != Goal::kNone && is_asked(*sibling, this);
   });
 }
 
 bool Engine::work(const Visit& visit) {
-  bool worked = or_leave([&] {
-    liveness_.check();
-    if (const int peer = intruder(); peer != Grid::kNobody) throw exchange_->in_step_alone(peer);
-    return answer_all(*this, visit.turn, /*together=*/!visit.is_span);
-  });
+  liveness_.check();
+  if (const int peer = intruder(); peer != Grid::kNobody) throw exchange_->in_step_alone(peer);
+  bool worked = answer_all(nullptr, visit.turn, /*together=*/visit.is_service);
   for (const auto& sibling : visit.siblings) {
     const Loan loan(*sibling);
     if (!loan) continue;
@@ -78,7 +77,11 @@ bool Engine::work(const Visit& visit) {
           if (sibling->goal_ == Goal::kNone && !sibling->is_in_step()) sibling->aim_at(Goal::kCall);
           sibling->step();
         }
-        if (sibling->answer_all(*this, visit.turn, false)) worked = had_work_ = true;
+        const Visit* own = sibling->visit();
+        const bool is_open = sibling->is_open();
+        if ((is_open || goal_ != Goal::kNone) &&
+            sibling->answer_all(is_open ? nullptr : this, own ? own->turn : visit.turn, false))
+          worked = had_work_ = true;
       });
     } catch (const Error& error) {
       // Its own next call raises it.
@@ -91,11 +94,11 @@ bool Engine::work(const Visit& visit) {
 // Whether `peer` is in `serve` here or is closing, and goes on only once this rank is too.
 bool Engine::is_waited_in_by(int peer) const { return goal_ == Goal::kNone && spans_.latest(peer) > spans_.span(); }
 
-void Engine::await(const Visit& own, const std::function<int()>& pending, std::string_view what, Waiting waiting) {
+void Engine::await(const Visit& visit, const std::function<int()>& pending, std::string_view what, Waiting waiting) {
   // A service's thread does the work for its guests.
-  const Visit& visit = span_around(own);
-  Engine* worker = own.pass == Gate::Pass::kGuest ? nullptr : visit.engine;
-  const bool has_siblings = worker && !visit.siblings.empty();
+  const bool works = visit.pass == Gate::Pass::kAlone, has_siblings = !visit.siblings.empty();
+  const auto progress = [&] { return works && goal_ != Goal::kNone ? slots_.progress_of_all() : 0; };
+  uint64_t seen = progress();
   auto looked = Clock::now(), worked_at = looked;
   // Ranks that wait in different models would wait for each other without end.
   const auto is_stuck_on = [&](int peer) {
@@ -109,7 +112,8 @@ void Engine::await(const Visit& own, const std::function<int()>& pending, std::s
     // A peer's request comes before its answer, so it is looked for after it. Or it would wait for this rank's next
     // layer.
     int peer = pending();
-    const bool worked = worker && worker->work(visit);
+    const bool worked = (works && work(visit)) || progress() != seen;
+    seen = progress();
     if (peer == Grid::kNobody) return;
     if (has_siblings) post_stamps();
     if (worked) {
@@ -126,7 +130,9 @@ void Engine::await(const Visit& own, const std::function<int()>& pending, std::s
     }
     const auto look = [&] {
       peer = pending();
-      return peer == Grid::kNobody || (worker && worker->has_work(visit)) || is_stuck_on(peer) ? Grid::kNobody : peer;
+      return peer == Grid::kNobody || (works && has_work(visit)) || progress() != seen || is_stuck_on(peer)
+                 ? Grid::kNobody
+                 : peer;
     };
     waited = grid_.wait(look, what, waiting, waited, /*restless=*/has_siblings);
   }
@@ -146,12 +152,9 @@ bool Engine::is_in_step() const { return !cast_ && (spans_.index() > 0 || spans_
 int Engine::blocker() const {
   if (is_in_step()) return spans_.voted() ? exchange_->awaited_voter() : Grid::kNobody;
   if (cast_) return spans_.laggard();
-  if (goal_ == Goal::kNone) return Grid::kNobody;
-  // The vote also speaks for the calls of siblings inside this one.
-  int peer = owes_answer();
-  for (const auto& sibling : siblings())
-    if (peer == Grid::kNobody && !sibling->liveness_.ended()) peer = sibling->owes_answer();
-  return peer;
+  for (int peer = 0; peer < ranks_ && goal_ != Goal::kNone; ++peer)
+    if (!is_quiet(peer)) return peer;
+  return Grid::kNobody;
 }
 
 // It never waits for a peer, and no interrupt splits it.
@@ -161,9 +164,10 @@ void Engine::step() {
   if (!cast_) {
     post_stamps();
     if (is_in_step()) return exchange_->end_step();
-    spans_.vote(goal_ == Goal::kCall    ? spans_.span()
-                : goal_ == Goal::kServe ? spans_.span() | Spans::kLast
-                                        : Spans::kDone);
+    const uint64_t last = spans_.span() | Spans::kLast;
+    // A service is the span before the last, which no call reaches.
+    const uint64_t votes[] = {0, spans_.span(), last - 2, last, Spans::kDone};
+    spans_.vote(votes[static_cast<int>(goal_)]);
     cast_ = true;
     return;
   }
@@ -178,15 +182,15 @@ void Engine::step() {
 // Ends a span in step, and goes on until this rank owes no vote.
 void Engine::pursue(const Visit& visit) {
   or_leave([&] {
-    const auto is_open = [&] { return is_in_step() || goal_ != Goal::kNone; };
+    const auto owes = [&] { return is_in_step() || goal_ != Goal::kNone; };
     const auto pending = [&] {
       spans_.notice_losses();
       return blocker();
     };
-    while (is_open()) {
+    while (owes()) {
       await(visit, pending, is_in_step() ? "end its calls in step" : "finish its call or to serve",
-            std::max(goal_, next_goal_) >= Goal::kServe ? Waiting::kForWork : Waiting::kForAnswer);
-      if (is_open() && pending() == Grid::kNobody) step();
+            std::max(goal_, next_goal_) >= Goal::kService ? Waiting::kForWork : Waiting::kForAnswer);
+      if (owes() && pending() == Grid::kNobody) step();
     }
   });
 }

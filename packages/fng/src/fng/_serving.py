@@ -114,12 +114,15 @@ class Server:
         with engine.call(True):
             return engine.ask(rank, topic.encode() + b"\0" + question)
 
-    def serve(self) -> bool:
+    def serve(self, first: Callable[[], None] | None = None) -> bool:
         """Answer the other ranks until all of them are in `serve` too, or closing. It has no deadline.
 
         Returns whether anybody is left who may bring work.
+
+        Args:
+            first: runs before that as part of this call, so the peers need none that matches it.
         """
-        return self._engine.serve()
+        return self._engine.serve(first)
 
     def service(self) -> AbstractContextManager[None]:
         """Inside it a thread answers the other ranks, and serving calls wait for none of theirs. Leaving is `serve`."""
@@ -217,6 +220,7 @@ class Server:
         with self._routing:
             self._follow_losses()
             if refusals:
+                self._engine.note_detour()
                 self._refused.update(refusals)
                 self._reroute()
 

@@ -134,9 +134,7 @@ def serve(model: nn.Module | Fabric) -> bool:
     Returns False once nobody is left to bring work, so a worker can loop with `while fef.serve(model)`.
     """
     fabric = fabric_of(model)
-    if fabric.group.bad_banks():
-        fabric.recovery.repair()  # the others serve it, wherever they are
-    return fabric.serve()
+    return fabric.exchange.serve(fabric.recovery.repair if fabric.group.bad_banks() else None)
 
 
 def service(model: nn.Module | Fabric) -> AbstractContextManager[None]:

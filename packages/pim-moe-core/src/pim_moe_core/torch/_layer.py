@@ -64,21 +64,21 @@ def moe(
                 f"gate_up has {outputs} rows per expert, but SwiGLU needs twice down's {width} columns. "
                 "Pass [E, 2F, H] and [E, H, F], or your own activation=."
             )
+        y: Tensor
         inputs = x, weights, *first, *second, *biases
         # Both fused layers take the routing weights as most routers give them, which saves a conversion.
         given = x.dtype if weights.dtype == x.dtype else torch.float32
         if not gpu.is_gpu(device):
             if not _is_recorded(*inputs):
                 ids, weights = _plain(expert_ids, torch.int64), _plain(weights, given)
-                return _cpu.moe(x, ids, weights, first, second, biases[0], biases[1], gate)
+                return _cpu.moe(x, ids, weights, first, second, *biases, gate)
         elif not _needs_gradient(*inputs) and _cuda_few.fits(expert_ids.numel(), first, second, dtype=x.dtype):
             run = _ops.few_tokens if _is_recorded() else _cuda_few.moe
             return run(x, _plain(expert_ids, torch.int64), _plain(weights, given), first[0], second[0], *biases, gate)
         weights = _plain(weights, torch.float32)
-        y: Tensor
         if activation is None and not _is_recorded(*inputs):
-            y = back_end(x).moe(x, _plain(expert_ids, torch.int64), weights, first, second, *biases)
-            return y
+            ids = _plain(expert_ids, torch.int64)
+            return back_end(x).moe(x, ids, weights, first, second, *biases)  # type: ignore[no-any-return]
         if activation is None and not (is_packed(first) or is_packed(second)):
             y, _ = _ops.moe(x, *route(expert_ids, experts), weights, first, second, *biases)
             return y
