@@ -101,11 +101,12 @@ class Prepared {
   }
 
  private:
-  static const char* run(const void* context, const void* x, const int64_t* ids, const float* weights, int64_t tokens,
-                         int64_t top_k, void* y) noexcept {
+  static const char* run(const void* context, const void* x, const int64_t* ids, const float* weights,
+                         const int64_t* ends, int64_t batches, int64_t top_k, void* y) noexcept {
     const auto& self = *static_cast<const Prepared*>(context);
     try {
-      pim::moe(self.engine_, x, ids, weights, tokens, top_k, self.gate_up_, self.down_, y, self.gate_);
+      pim::moe(self.engine_, x, ids, weights, ends[batches - 1], top_k, self.gate_up_, self.down_, y, self.gate_,
+               {ends, size_t(batches)});
       return nullptr;
     } catch (const std::exception& error) {
       thread_local std::string reason;

@@ -77,13 +77,14 @@ void swiglu_layer(Engine engine, const Route& route, const void* x, const float*
 }
 
 void moe(Engine engine, const void* x, const int64_t* ids, const float* weights, int64_t tokens, int top_k,
-         Banks gate_up, Banks down, void* y, Gate kind) {
+         Banks gate_up, Banks down, void* y, Gate kind, std::span<const int64_t> ends) {
+  if (tokens > kMostTokens) ends = {};
   const int experts = gate_up.addresses.size();
   for (int64_t first = 0; first < tokens;) {
     const int64_t count = divide_up(tokens - first, divide_up(tokens - first, kMostTokens));
     const int64_t slots = count * top_k, at = first * gate_up.inputs;
     int32_t *offsets = memory().route.reserve(experts + 1 + 2 * slots), *pairs = offsets + experts + 1;
-    const Route route{count, top_k, experts, slots, offsets, pairs, pairs + slots};
+    const Route route{count, top_k, experts, slots, offsets, pairs, pairs + slots, ends};
     fill_route(route, ids + first * top_k, first);
     swiglu_layer(engine, route, element(engine.kernels, x, at), weights + first * top_k, gate_up, down,
                  element(engine.kernels, y, at), nullptr, kind);

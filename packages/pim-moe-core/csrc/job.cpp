@@ -1,5 +1,7 @@
 #include "job.h"
 
+#include <array>
+
 #include "packing.h"
 
 namespace pim {
@@ -30,14 +32,42 @@ Job::Job(Engine engine, const Route& route, const Banks* first, int64_t columns,
   if (second) hidden_ = memory_.hidden.reserve(cut_waves(engine.threads));
 }
 
+// Whether a block of `rows` gives the same bits as part of one of `among`.
+bool Job::keeps_bits(int rows, int among) const {
+  return std::ranges::all_of(std::array{first_, second_}, [&](const Banks* banks) {
+    if (!banks) return true;
+    const Method& alone = method(*banks, rows);
+    return &alone == &method(*banks, among) && alone.keeps_bits && alone.keeps_bits(rows, banks->inputs) &&
+           alone.keeps_bits(among, banks->inputs);
+  });
+}
+
+// An expert's places from `place` on that are computed together: one batch's, and those of the next while that changes
+// no bit. Its weights are then read once for all of them.
+int Job::end_of_run(int place, int end) const {
+  if (route_.ends.size() < 2) return end;
+  const auto batch_end = [&](int at) {
+    const int64_t token = *std::ranges::upper_bound(route_.ends, route_.token_at(at));
+    while (at < end && route_.token_at(at) < token) ++at;
+    return at;
+  };
+  int stop = batch_end(place);
+  for (int next; stop < end; stop = next) {
+    next = batch_end(stop);
+    const int among = next - place;
+    if (among > kBlockRows / 2 || !keeps_bits(stop - place, among) || !keeps_bits(next - stop, among)) break;
+  }
+  return stop;
+}
+
 // Cuts each expert's buffer into blocks of whole panels and of about one size. The team has room for just those.
 Team Job::cut_blocks_for(int threads) {
   const int panel_rows = method(first_ ? *first_ : *second_, kBlockRows).panel_rows,
             most_rows = kBlockRows / panel_rows * panel_rows;
   memory_.blocks.clear();
   for (int expert = 0; expert < route_.experts; ++expert) {
-    const int end = route_.offsets[expert + 1];
-    for (int place = route_.offsets[expert]; place < end;) {
+    for (int place = route_.offsets[expert], end = place; place < route_.offsets[expert + 1];) {
+      if (place == end) end = end_of_run(place, route_.offsets[expert + 1]);
       const int left = end - place;
       const int panels = divide_up(divide_up(left, divide_up(left, most_rows)), panel_rows);
       const int rows = std::min(left, panels * panel_rows);

@@ -156,6 +156,8 @@ class Job {
   bool is_rounded(const Banks* banks) const { return banks && (&banks->stored != &kernels_ || banks->packing.count); }
   Packed packed_hidden(const Block& block) const { return {hidden_ + block.hidden_at, block.rows, second_->inputs}; }
 
+  bool keeps_bits(int rows, int among) const;
+  int end_of_run(int place, int end) const;
   Team cut_blocks_for(int threads);
   void cut_tiles(int64_t columns, int least_tiles);
   int64_t cut_waves(int threads);

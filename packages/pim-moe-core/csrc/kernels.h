@@ -44,6 +44,8 @@ struct Method {
   void (*multiply)(float* tile, Packed block, Weights weights, float* work);
   // If there is one, it must run once between the last `pack` and the first `multiply`.
   void (*finish)(Packed block) = nullptr;
+  // In all blocks for which this holds, a row's results have the same bits, whatever the other rows are.
+  bool (*keeps_bits)(int rows, int64_t depth) = nullptr;
 };
 
 // A matrix's gradient, left^T x right, is a product whose block is columns of `left` and whose depth is places.

@@ -58,9 +58,10 @@ void to_tokens(Engine engine, const Route& route, const void* hidden, const floa
 void swiglu_layer(Engine engine, const Route& route, const void* x, const float* weights, Banks gate_up, Banks down,
                   void* y, void* gates, Gate kind = {});
 
-// Routing and `swiglu_layer`, for a batch of any length in bounded memory.
+// Routing and `swiglu_layer`, for a batch of any length in bounded memory. Several batches in one, as `Route` has
+// their `ends`, keep their bits if they have 4096 tokens or fewer in all.
 void moe(Engine engine, const void* x, const int64_t* ids, const float* weights, int64_t tokens, int top_k,
-         Banks gate_up, Banks down, void* y, Gate kind = {});
+         Banks gate_up, Banks down, void* y, Gate kind = {}, std::span<const int64_t> ends = {});
 
 // out [T, outputs] = x [T, inputs] by the one matrix of `banks`
 void linear(Engine engine, const void* x, int64_t tokens, Banks banks, void* out);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace pim {
 
@@ -14,6 +15,8 @@ struct Route {
   int32_t* offsets;  // [E + 1], where each expert's buffer starts
   int32_t* pairs;    // [P], the pair at each place, as token * K + slot, or -1
   int32_t* places;   // [T, K], the place of each pair, or -1
+  // If there are several batches in one, the token before which each ends. Each gets the bits that it would get alone.
+  std::span<const int64_t> ends = {};
 
   int64_t token_at(int64_t place) const { return pairs[place] / top_k; }
 };

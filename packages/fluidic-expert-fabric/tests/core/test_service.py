@@ -139,6 +139,20 @@ def test_a_plain_layer_is_answered_with_no_python(family, options, in_python):
     assert on_ranks(2, python_calls_of_a_worker, family, options) == [in_python] * 2
 
 
+def repeat(rank):
+    model = fef.shard(tiny_model(hidden_size=64, intermediate_size=256, initializer_range=0.1))
+    with torch.no_grad():
+        results = [model(prompt_of(rank)).logits for _ in range(20)]
+        for turn in range(3):  # one at a time, so that no two ranks' rows share a call
+            results += [model(prompt_of(rank)).logits for _ in range(rank == turn)]
+            fef.serve(model)
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+def test_outside_a_service_no_bit_depends_on_what_the_other_ranks_do():
+    on_ranks(3, repeat)
+
+
 def change_the_experts(rank):
     model, whole = fef.shard(tiny_model()), tiny_model()
     fabric = fef.fabric_of(model)

@@ -53,26 +53,48 @@ Letter Engine::request_of(int peer) const {
   return letter;
 }
 
-// Sums depend a little on what else is in their batch. So requests go `together` only where timing may decide.
-bool Engine::answer_all(const Engine* waiter, uint64_t turn, bool together) {
+bool Engine::is_native(Source labels, uint64_t layer, uint64_t variant) {
+  int64_t keys = 0;
+  if (const std::lock_guard lock(mutex_); variant == 0 && layer < handlers_.by_layer.size())
+    keys = handlers_.by_layer[layer].keys;
+  bool fits = keys > 0;
+  exchange_->with_tables([&](auto, std::span<const int64_t> local_keys, auto&) {
+    for (const uint64_t key : std::span(labels.keys, fits ? labels.count * layout().keys_per_row : 0))
+      fits &= key >= local_keys.size() || local_keys[key] < keys;
+  });
+  return fits;
+}
+
+// The peers whose waiting rows for this layer can share a call of its handler. Sums may depend a little on what else
+// is in their batch. So if they must be `exact`, only a native handler will do, which keeps the batches apart.
+std::vector<int> Engine::alike(const Engine* waiter, uint64_t layer, uint64_t variant, bool exact) {
+  std::vector<int> peers;
+  for (int peer = 0; peer < ranks_ && std::ssize(peers) < kMostSharers; ++peer) {
+    if (!asks(peer, waiter)) continue;
+    const Letter letter = request_of(peer);
+    if (letter.kind != Kind::kRows || letter.layer != layer || letter.variant != variant) continue;
+    if (!exact ||
+        (letter.count <= kMostSharedRows && is_native(regions_.payload(peer, kRequest, letter.count), layer, variant)))
+      peers.push_back(peer);
+  }
+  return peers;
+}
+
+bool Engine::answer_all(const Engine* waiter, uint64_t turn, bool exact) {
   bool answered = false;
   for (int step = 1; step < ranks_ && may_answer(); ++step) {
-    std::vector<int> peers;
-    if (const int peer = (rank_ + step) % ranks_; asks(peer, waiter)) peers.push_back(peer);
-    if (peers.empty()) continue;
+    const int peer = (rank_ + step) % ranks_;
+    if (!asks(peer, waiter)) continue;
     if (prepared_for_ != turn) prepare(turn);
     answered = had_work_ = true;
-    const Letter letter = request_of(peers[0]);
+    const Letter letter = request_of(peer);
     if (letter.kind == Kind::kBytes) {
-      answer_bytes(peers[0], letter);
+      answer_bytes(peer, letter);
       continue;
     }
-    for (int peer = 0; together && peer < ranks_; ++peer)
-      if (peer != peers[0] && asks(peer, waiter))
-        if (const Letter other = request_of(peer);
-            other.kind == letter.kind && other.layer == letter.layer && other.variant == letter.variant)
-          peers.push_back(peer);
-    answer_rows(peers, letter);
+    std::vector<int> peers = alike(waiter, letter.layer, letter.variant, exact);
+    if (!std::ranges::count(peers, peer)) peers = {peer};
+    answer_rows(peers, nullptr, letter.layer, letter.variant, exact);
   }
   return answered;
 }
@@ -96,20 +118,23 @@ void Engine::answer_bytes(int peer, const Letter& letter) {
   post_answer(peer, {Kind::kBytes, 0, count});
 }
 
-void Engine::answer_rows(std::span<const int> peers, const Letter& letter) {
+// The sums start with those of this rank's `own` rows, if it has any.
+Host::Sums Engine::answer_rows(std::span<const int> peers, const Piece* own, uint64_t layer, uint64_t variant,
+                               bool exact) {
   const uint64_t row_bytes = layout().row_bytes(layout().dtype);
-  std::optional<Computing> computing(std::in_place, *this, /*is_caller=*/false);
+  std::optional<Computing> computing(std::in_place, *this, /*is_caller=*/own != nullptr);
   std::vector<Piece> pieces;
+  if (own) pieces.push_back(*own);
   for (const int peer : peers) {
     const int64_t count = request_of(peer).count;
     pieces.push_back(
         {peer, regions_.payload(peer, kRequest, count), regions_.rows(peer, kRequest, count * row_bytes), {}});
   }
-  const Host::Sums sums = compute(pieces, letter.layer, letter.variant);
+  const Host::Sums sums = compute(pieces, layer, variant, exact);
   // A link may be slow to take the sums.
   if (!regions_.device) computing.reset();
-  int64_t first = 0;
-  for (const Piece& piece : pieces) {
+  int64_t first = own ? own->labels.count : 0;
+  for (const Piece& piece : std::span(pieces).last(peers.size())) {
     const int64_t count = piece.labels.count;
     if (sums.refuses < 0) {
       const uint64_t bytes =
@@ -123,13 +148,15 @@ void Engine::answer_rows(std::span<const int> peers, const Letter& letter) {
     if (sums.refuses < 0 || pieces.size() == 1 || std::ranges::count(keys, sums.refuses))
       post_answer(piece.rank, {.kind = Kind::kRows, .to = 0, .count = count, .refuses = sums.refuses});
   }
+  return sums;
 }
 
-Host::Sums Engine::compute(std::span<const Piece> pieces, uint64_t layer, uint64_t variant) {
+Host::Sums Engine::compute(std::span<const Piece> pieces, uint64_t layer, uint64_t variant, bool exact) {
   const int64_t width = layout().keys_per_row, row_bytes = layout().row_bytes(layout().dtype);
   int64_t count = 0, highest = -1;
-  for (const Piece& piece : pieces) count += piece.labels.count;
-  std::vector<int64_t> keys;
+  std::vector<int64_t> ends, keys;
+  for (const Piece& piece : pieces) ends.push_back(count += piece.labels.count);
+  if (!exact) ends = {count};
   std::vector<float> weights;
   keys.reserve(count * width), weights.reserve(count * width);
   exchange_->with_tables([&](auto, std::span<const int64_t> local_keys, Counters& counters) {
@@ -170,8 +197,8 @@ Host::Sums Engine::compute(std::span<const Piece> pieces, uint64_t layer, uint64
     rows = only.rows + (only.tokens.empty() ? 0 : only.tokens[0]) * row_bytes;
   else
     gather(memory.get() + count * row_bytes);
-  if (const char* error =
-          handler.function(handler.context, rows, keys.data(), weights.data(), count, width, memory.get()))
+  if (const char* error = handler.function(handler.context, rows, keys.data(), weights.data(), ends.data(), ends.size(),
+                                           width, memory.get()))
     throw Error(Fault::kFabricError,
                 rank_name(rank_) + " cannot compute layer " + std::to_string(layer) + ": " + error);
   return {memory.get(), -1, memory};

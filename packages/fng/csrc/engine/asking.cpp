@@ -3,6 +3,8 @@
 
 namespace fng {
 
+constexpr Seconds kLongestLinger{5e-3};
+
 // It stops at the token that fills a slot. Its cost does not grow with the ranks that get nothing.
 void Engine::Chunk::plan(std::span<const int> owners, Counters& counters) {
   const Source& source = rows_.source;
@@ -150,6 +152,26 @@ Engine::Chunk Engine::submit(const Rows& rows, int64_t first) {
   });
 }
 
+// Ranks that all decode reach a layer at about the same time, and can then read each expert once for all of them. This
+// rank loses little by waiting for such a peer, whose answer cannot come before it has reached a layer itself.
+Host::Sums Engine::compute_own(const Visit& visit, const Chunk& chunk, const Piece& own) {
+  const uint64_t layer = chunk.rows_.layer, variant = chunk.rows_.variant;
+  if (visit.pass == Gate::Pass::kGuest || own.labels.count > kMostSharedRows || !is_native(own.labels, layer, variant))
+    return answer_rows({}, &own, layer, variant, true);
+  if (own_seconds_.size() <= layer) own_seconds_.resize(layer + 1);
+  const auto is_coming = [&](int peer) { return !spans_.voted(peer) && !is_quiet(peer) && !asks(peer, nullptr); };
+  const auto deadline = Clock::now() + std::min(own_seconds_[layer] / 2, kLongestLinger);
+  while (std::ranges::any_of(chunk.held_, is_coming) && Clock::now() < deadline)
+    grid_.progress(), std::this_thread::yield();
+
+  const std::vector<int> peers = alike(nullptr, layer, variant, true);
+  const auto start = Clock::now();
+  Host::Sums sums = answer_rows(peers, &own, layer, variant, true);
+  own_seconds_[layer] = Clock::now() - start;
+  // The refused key may be another's.
+  return sums.refuses < 0 || peers.empty() ? sums : answer_rows({}, &own, layer, variant, true);
+}
+
 int64_t Engine::wait(Chunk chunk, std::byte* out) {
   const Visit& visit = serving_visit();
   const Rows& rows = chunk.rows_;
@@ -159,9 +181,7 @@ int64_t Engine::wait(Chunk chunk, std::byte* out) {
     for (const Chunk::Share& share : chunk.shares_) {
       if (share.rank != rank_) continue;
       const Source labels{nullptr, share.keys.data(), share.weights.data(), std::ssize(share.tokens)};
-      const Piece piece{rank_, labels, rows.source.rows, share.tokens};
-      const Computing computing(*this);
-      own = compute({&piece, 1}, rows.layer, rows.variant);
+      own = compute_own(visit, chunk, {rank_, labels, rows.source.rows, share.tokens});
       if (own.refuses >= 0) refusals.emplace_back(rank_, own.refuses);
     }
     await_answers(visit, chunk.held_);

@@ -114,6 +114,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   struct Family;
+  // Batches share a call of a native handler only while reading the weights is most of their time.
+  static constexpr int64_t kMostSharedRows = 64, kMostSharers = 32;
   // What this rank has to vote for, in rising order.
   enum class Goal { kNone, kCall, kService, kServe, kClose };
   struct Lane {
@@ -152,6 +154,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void post_request(int peer, Letter letter);
   void await_answers(const Visit& visit, const std::vector<int>& peers);
   std::optional<Letter> answer_of(int peer, Kind kind) const;
+  Host::Sums compute_own(const Visit& visit, const Chunk& chunk, const Piece& own);
   void follow_losses();
   void show_progress();
 
@@ -160,12 +163,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void unprepare(uint64_t turn);
   bool may_answer() const;
   bool asks(int peer, const Engine* waiter) const;
-  bool answer_all(const Engine* waiter, uint64_t turn, bool together);
+  bool answer_all(const Engine* waiter, uint64_t turn, bool exact);
   Letter request_of(int peer) const;
-  void answer_rows(std::span<const int> peers, const Letter& letter);
+  bool is_native(Source labels, uint64_t layer, uint64_t variant);
+  std::vector<int> alike(const Engine* waiter, uint64_t layer, uint64_t variant, bool exact);
+  Host::Sums answer_rows(std::span<const int> peers, const Piece* own, uint64_t layer, uint64_t variant, bool exact);
   void answer_bytes(int peer, const Letter& letter);
   void post_answer(int peer, Letter letter);
-  Host::Sums compute(std::span<const Piece> pieces, uint64_t layer, uint64_t variant);
+  Host::Sums compute(std::span<const Piece> pieces, uint64_t layer, uint64_t variant, bool exact);
 
   // waiting.cpp
   uint64_t stamp() const;
@@ -200,6 +205,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Goal goal_ = Goal::kNone, next_goal_ = Goal::kNone;
   bool cast_ = false;                         // the vote for `goal_`
   std::optional<Error> unreported_;           // of a span in step that ended while a sibling waited
+  std::vector<Seconds> own_seconds_;          // by layer, what this rank's own share took last
   bool had_work_ = true, was_alone_ = false;  // since the last `serve`, and in it
 
   mutable std::mutex mutex_;  // for the lanes' `held`, `contenders_` and `handlers_`

@@ -11,9 +11,10 @@ namespace fng {
 // Answers a layer's rows in host memory with no Python. Other packages implement it, so it is plain C.
 struct NativeHandler {
   // Fills sums [count, width] from rows [count, width] and their local keys and weights [count, keys_per_row].
-  // It returns null, or why it has failed.
+  // The rows are of several batches, of which the last `ends` at count. Each batch's sums must have the bits that
+  // they would have alone. It returns null, or why it has failed.
   const char* (*function)(const void* context, const void* rows, const int64_t* keys, const float* weights,
-                          int64_t count, int64_t keys_per_row, void* sums) = nullptr;
+                          const int64_t* ends, int64_t batches, int64_t keys_per_row, void* sums) = nullptr;
   const void* context = nullptr;
   int64_t keys = 0;  // it takes only the local keys below this
 };

@@ -65,7 +65,7 @@ bool Engine::has_work(const Visit& visit) const {
 bool Engine::work(const Visit& visit) {
   liveness_.check();
   if (const int peer = intruder(); peer != Grid::kNobody) throw exchange_->in_step_alone(peer);
-  bool worked = answer_all(nullptr, visit.turn, /*together=*/visit.is_service);
+  bool worked = answer_all(nullptr, visit.turn, /*exact=*/!visit.is_service);
   for (const auto& sibling : visit.siblings) {
     const Loan loan(*sibling);
     if (!loan) continue;
@@ -80,7 +80,7 @@ bool Engine::work(const Visit& visit) {
         const Visit* own = sibling->visit();
         const bool is_open = sibling->is_open();
         if ((is_open || goal_ != Goal::kNone) &&
-            sibling->answer_all(is_open ? nullptr : this, own ? own->turn : visit.turn, false))
+            sibling->answer_all(is_open ? nullptr : this, own ? own->turn : visit.turn, /*exact=*/true))
           worked = had_work_ = true;
       });
     } catch (const Error& error) {

@@ -56,7 +56,7 @@ class BaseExchange(Server):
 
     @contextmanager
     def _call_in_step(self, confirm: bool) -> Iterator[bool]:
-        engine, is_inner = self._engine, self.in_call
+        is_inner = (engine := self._engine).mode() is not None
         with engine.call(False) as serving:
             if is_inner:
                 yield serving

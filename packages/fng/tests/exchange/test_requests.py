@@ -111,9 +111,16 @@ def test_messages_go_between_rows_and_may_be_refused():
     on_threads(2, rank)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-def copy_rows(context, rows, keys, weights, count, width, sums):
-    ctypes.memmove(sums, rows, count * 5 * 4)
+@ctypes.CFUNCTYPE(
+    ctypes.c_void_p,
+    *[ctypes.c_void_p] * 4,
+    ctypes.POINTER(ctypes.c_int64),
+    ctypes.c_int64,
+    ctypes.c_int64,
+    ctypes.c_void_p,
+)
+def copy_rows(context, rows, keys, weights, ends, batches, width, sums):
+    ctypes.memmove(sums, rows, ends[batches - 1] * 5 * 4)
     return context
 
 

@@ -33,7 +33,9 @@ struct RowMajor {
     Many::multiply(tile, block, at, weights.columns, weights.next, work);
   }
 
-  static constexpr Method kMethod{Outer::kRows, tile_stride, packed_words, pack, multiply};
+  static bool keeps_bits(int rows, int64_t depth) { return Outer::prefers_dots(rows, depth); }
+
+  static constexpr Method kMethod{Outer::kRows, tile_stride, packed_words, pack, multiply, nullptr, keeps_bits};
 };
 
 template <class F, class Outer>

@@ -57,7 +57,7 @@ def _added_seconds(rank: int, width: int, calls: int) -> float:
         banks = torch.tensor([[*range(TOP_K // 2), *[-1] * (TOP_K // 2)]])
         handler = store.native_handler(PreparedLayer())
         assert handler is not None
-        function = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 8)(handler.function)
+        function = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 9)(handler.function)
         tensors = x, banks, weights.float(), torch.empty_like(x)
         *inputs, out = (each.data_ptr() for each in tensors)
         with fabric.serving():
@@ -65,8 +65,8 @@ def _added_seconds(rank: int, width: int, calls: int) -> float:
                 served = _median(partial(store.module, x, ids, weights), calls // 10)
                 # With no tokens, the time is that of ctypes.
                 kernels, empty = (
-                    _median(partial(function, handler.context, *inputs, tokens, TOP_K, out), calls // 10)
-                    for tokens in (1, 0)
+                    _median(partial(function, handler.context, *inputs, end.data_ptr(), 1, TOP_K, out), calls // 10)
+                    for end in torch.tensor([1, 0])
                 )
                 added.append(served - (kernels - empty))
     fef.close(model)
