@@ -52,15 +52,12 @@ class BaseExchange(Server):
         Args:
             confirm: end a call in step with an empty exchange. Use it if the call can raise after its last one.
         """
-        return self._engine.call(True) if serving else self._call_in_step(confirm)
+        engine = self._engine
+        return engine.call(serving) if serving or engine.mode() is not None else self._call_in_step(confirm)
 
     @contextmanager
     def _call_in_step(self, confirm: bool) -> Iterator[bool]:
-        is_inner = (engine := self._engine).mode() is not None
-        with engine.call(False) as serving:
-            if is_inner:
-                yield serving
-                return
+        with self._engine.call(False):
             exchange = self._exchange
             try:
                 yield False
@@ -139,12 +136,13 @@ class BaseExchange(Server):
             each._release(None)
 
     def _in_step(self) -> AbstractContextManager[bool]:
-        if self.in_serving_call:
-            with self._engine.call(True):  # which has its own words for a layer's function
+        engine = self._engine
+        if mode := engine.mode():
+            with engine.call(True):  # which has its own words for a layer's function
                 raise FabricError(
                     "This call moves in step, so it cannot be part of a serving call. Use a layer, or make it outside."
                 )
-        return self._call_in_step(False)
+        return self._call_in_step(False) if mode is None else engine.call(False)
 
     def _release(self, error: BaseException | None) -> None:
         if error is not None:
