@@ -87,7 +87,9 @@ struct Fp8Dots {
         const float* values = block.words + row * block.depth + k;
         const __m256 largest = largest_size<kGroup>(values);
         const __m256 inverse = 4095.f / _mm256_max_ps(largest, _mm256_set1_ps(0x1p-110f));
-        const auto eight = [&](int i) { return _mm256_cvtps_epi32(_mm256_loadu2_m128(values + i + 16, values + i) * inverse); };
+        const auto eight = [&](int i) {
+          return _mm256_cvtps_epi32(_mm256_loadu2_m128(values + i + 16, values + i) * inverse);
+        };
         PIM_UNROLL
         for (int i = 0; i < kGroup; i += 32)
           for (int half = 0; half < 2; ++half)
@@ -135,13 +137,14 @@ struct Fp8Dots {
     const Pass pass = given;  // a copy, which no store can change
     const int ahead_by = 1 + 48 / pass.groups;
     const int64_t stride = weights.stride, to_scales = depth - pass.first * (kGroup - 4);
-    const uint8_t *start = static_cast<const uint8_t*>(weights.at) + pass.first * kGroup;
+    const uint8_t* start = static_cast<const uint8_t*>(weights.at) + pass.first * kGroup;
     Vec totals[kColumns][Rows] = {};
     Fp8Reader reader;
     reader.read(0, 1, start);
     for (int column = 0; column < weights.columns; ++column, start += stride) {
       const int beyond = column + ahead_by - weights.columns;
-      const uint8_t* ahead = beyond < 0 ? start + ahead_by * stride : static_cast<const uint8_t*>(pass.next) + beyond * stride;
+      const uint8_t* ahead =
+          beyond < 0 ? start + ahead_by * stride : static_cast<const uint8_t*>(pass.next) + beyond * stride;
       __builtin_prefetch(ahead + to_scales), __builtin_prefetch(ahead + to_scales + 4 * pass.groups);
       const uint8_t* next_column = column + 1 < weights.columns ? start + stride : start;
       for (int group = 0; group < pass.groups; ++group) {
@@ -176,7 +179,8 @@ struct Fp8Dots {
           slab + 1 < slabs ? static_cast<const char*>(weights.at) + (first + count) * kGroup : weights.next;
       for (int pass = 0, row = 0; pass < passes; ++pass) {
         const int rows = (block.rows - row) / (passes - pass), at = first * block.rows + row;
-        add({tile + row * kTileColumns, inputs_of(block) + at, scales_of(block) + at, rows, block.rows, first, count, next},
+        add({tile + row * kTileColumns, inputs_of(block) + at, scales_of(block) + at, rows, block.rows, first, count,
+             next},
             weights, block.depth);
         row += rows;
       }
