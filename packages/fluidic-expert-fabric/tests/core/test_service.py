@@ -90,8 +90,9 @@ def from_threads(rank, family, options, victim):
         ("gpt_oss", {"heap_bytes": 16384}, None),
         ("llama4_text", {"transport": "tcp"}, None),
         ("mixtral", {"replicas": 2}, 1),
+        ("mixtral", {"transport": "nixl"}, None),
     ],
-    ids=["native, in chunks", "in Python, over TCP", "through a kill"],
+    ids=["native, in chunks", "in Python, over TCP", "through a kill", "over NIXL"],
 )
 def test_any_thread_may_call(family, options, victim):
     doomed = [] if victim is None else [victim]

@@ -53,9 +53,9 @@ def test_results_and_gradients_equal_the_hosts(kind, ranks, dtype, width):
     run_ranks(ranks, compare_with_the_host, kind, dtype, width)
 
 
-def serve(rank):
+def serve(rank, in_a_service):
     exchange = on_gpu(GpuExchange)
-    with exchange.call(serving=True):
+    with exchange.service() if in_a_service else exchange.call(serving=True):
         for step in range(2 * rank):
             x, keys, weights = batch(step, 1000 if step == 3 else 9)
             y = exchange.request(x.to(DEVICE), keys.to(DEVICE), weights.to(DEVICE), layer=rank)
@@ -63,8 +63,9 @@ def serve(rank):
     exchange.close()
 
 
-def test_ranks_serve_each_other_in_chunks():
-    run_ranks(3, serve)
+@pytest.mark.parametrize("in_a_service", [False, True])
+def test_ranks_serve_each_other_in_chunks(in_a_service):
+    run_ranks(3, serve, in_a_service)
 
 
 def replay(rank):
