@@ -50,7 +50,9 @@ SANITIZERS = {"asan": "address", "ubsan": "undefined", "tsan": "thread"}
 # The tests that reach most native code in the least time.
 SANITIZED_TESTS = {
     "fng": ["exchange", "transports/test_conformance.py", "cuda/test_cuda_gpudirect.py"],
-    "pim-moe-core": [f"for_torch/test_{stem}.py" for stem in ("routing", "moe", "gradients", "packed", "prepared")],
+    "pim-moe-core": [
+        f"for_torch/test_{stem}.py" for stem in ("routing", "moe", "gradients", "packed", "prepared", "program")
+    ],
 }
 
 

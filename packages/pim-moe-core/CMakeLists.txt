@@ -13,7 +13,8 @@ find_package(OpenMP REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE csrc/backward.cpp csrc/bindings.cpp csrc/sum_places.cpp csrc/forward.cpp
                     csrc/job.cpp csrc/packing.cpp csrc/paths.cpp csrc/quantize.cpp csrc/routing.cpp
-                    csrc/xla/handler.cpp)
+                    csrc/step/attention.cpp csrc/step/bindings.cpp csrc/step/dense.cpp csrc/step/router.cpp
+                    csrc/step/step.cpp csrc/xla/handler.cpp)
 set_source_files_properties(csrc/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)

@@ -7,8 +7,7 @@
 
 #include <algorithm>
 
-#include "layer.h"
-#include "paths.h"
+#include "arguments.h"
 #include "quantize.h"
 #include "scratch.h"
 #include "xla/handler.h"
@@ -17,39 +16,11 @@ namespace nb = nanobind;
 
 namespace {
 
-using EngineArgs = std::tuple<std::string, std::string, int>;
-using PackingArgs = std::tuple<std::vector<std::tuple<std::string, int64_t, int64_t>>, bool>;
-using BanksArgs = std::tuple<std::vector<uintptr_t>, int64_t, int64_t, bool, std::string, uintptr_t, PackingArgs>;
+using pim::at, pim::BanksArgs, pim::EngineArgs, pim::unpack;
+
 using GateArgs = std::tuple<float, float, float, bool>;
 using RouteArgs = std::tuple<int64_t, int, int, int64_t, uintptr_t, uintptr_t, uintptr_t>;
 using RowsArgs = std::tuple<uintptr_t, bool>;
-
-template <class T = void>
-T* at(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
-
-pim::Engine unpack(const EngineArgs& args) {
-  const auto& [path, dtype, threads] = args;
-  return {pim::kernels_for(path, dtype), std::max(threads, 1)};
-}
-
-pim::Banks unpack(const EngineArgs& engine, const BanksArgs& args) {
-  const auto& [addresses, outputs, inputs, transposed, dtype, bias, packed] = args;
-  const std::string& path = std::get<0>(engine);
-  pim::Packing packing{.interleaved = std::get<1>(packed)};
-  for (const auto& [format, bytes, detail] : std::get<0>(packed)) {
-    const int64_t depth = transposed ? outputs : inputs;
-    packing.parts[packing.count++] = {pim::format_for(path, std::get<1>(engine), format, depth, detail),
-                                      packing.line_bytes, detail};
-    packing.line_bytes += bytes;
-  }
-  pim::Format &first = packing.parts[0].format, &second = packing.parts[1].format;
-  if (first.shared_pack && second.shared_pack && first.method.pack != second.method.pack)
-    first.method.pack = second.method.pack = first.shared_pack;
-  const std::string& stored = packing.count ? std::get<1>(engine) : dtype;
-  return {addresses, outputs, inputs, transposed, pim::kernels_for(path, stored), at(bias), packing};
-}
 
 pim::Route unpack(const RouteArgs& args) {
   const auto& [tokens, top_k, experts, size, offsets, pairs, places] = args;
@@ -172,6 +143,10 @@ int64_t scratch_bytes() { return pim::scratch_bytes; }
 
 }  // namespace
 
+namespace pim {
+void bind_step(nb::module_& module);
+}
+
 NB_MODULE(_native, module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   module.def("paths", pim::path_names);
@@ -191,4 +166,5 @@ NB_MODULE(_native, module) {
   module.def("down_backward", down_backward, without_gil);
   module.def("matrix_gradient", matrix_gradient, without_gil);
   module.def("bias_gradient", bias_gradient, without_gil);
+  pim::bind_step(module);
 }

@@ -14,7 +14,7 @@ int least_tiles(Engine engine) { return engine.threads > 1 ? 2 * engine.threads 
 
 void to_places(Engine engine, const Route& route, Rows rows, Banks banks, void* out) {
   const Kernels& kernels = engine.kernels;
-  const Job job(engine, route, &banks, banks.outputs, least_tiles(engine), nullptr);
+  const Job job(engine, route, {&banks, 1});
   job.team().run([&](Worker& worker) {
     job.for_each_tile(job.blocks(), [&](const Tile& tile) {
       const Block& block = *tile.block;

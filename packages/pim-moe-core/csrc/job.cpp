@@ -1,6 +1,7 @@
 #include "job.h"
 
 #include <array>
+#include <utility>
 
 #include "packing.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 // A wave is the blocks whose packed hidden rows are alive at once: about this many words per thread.
 constexpr int64_t kWaveWords = 1 << 19;
-constexpr int kRowsAhead = 4, kFewRows = 10, kFewColumns = 16;
+constexpr int kRowsAhead = 4, kFewRows = 10, kFewColumns = 16, kFewThreads = 2;
 
 int64_t whole_lines(int64_t floats) { return divide_up(floats, 16) * 16; }
 
@@ -27,14 +28,35 @@ Team::Team(int threads, int64_t rounded_floats, int64_t input_floats)
       workers_(memory().workers.reserve(threads_ * worker_floats_)) {}
 
 Job::Job(Engine engine, const Route& route, const Banks* first, int64_t columns, int least_tiles, const Banks* second)
-    : kernels_(engine.kernels), route_(route), first_(first), second_(second), team_(cut_blocks_for(engine.threads)) {
-  if (first) cut_tiles(columns, least_tiles);
-  if (second) hidden_ = memory_.hidden.reserve(cut_waves(engine.threads));
+    : kernels_(engine.kernels),
+      route_(route),
+      firsts_(first, first ? 1 : 0),
+      second_(second),
+      team_(cut_blocks_for(engine.threads)) {
+  if (first) cut_tiles(columns, least_tiles, 1);
+  if (!second) return;
+  hidden_ = memory_.hidden.reserve(cut_waves(engine.threads));
+  if (engine.threads <= kFewThreads || second->outputs >= engine.threads * kTileColumns) return;
+  int64_t places = 0;
+  for (size_t begin = 0; const size_t end : memory_.wave_ends) {
+    const Block &head = memory_.blocks[std::exchange(begin, end)], &tail = memory_.blocks[end - 1];
+    places = std::max<int64_t>(places, tail.place + tail.rows - head.place);
+  }
+  results_ = memory_.results.reserve(places * second->outputs);
+}
+
+Job::Job(Engine engine, const Route& route, std::span<const Banks> firsts)
+    : kernels_(engine.kernels),
+      route_(route),
+      firsts_(firsts),
+      second_(nullptr),
+      team_(cut_blocks_for(engine.threads)) {
+  cut_tiles(0, 2 * engine.threads, engine.threads);
 }
 
 // Whether a block of `rows` gives the same bits as part of one of `among`.
 bool Job::keeps_bits(int rows, int among) const {
-  return std::ranges::all_of(std::array{first_, second_}, [&](const Banks* banks) {
+  return std::ranges::all_of(std::array{firsts_.data(), second_}, [&](const Banks* banks) {
     if (!banks) return true;
     const Method& alone = method(*banks, rows);
     return &alone == &method(*banks, among) && alone.keeps_bits && alone.keeps_bits(rows, banks->inputs) &&
@@ -62,7 +84,7 @@ int Job::end_of_run(int place, int end) const {
 
 // Cuts each expert's buffer into blocks of whole panels and of about one size. The team has room for just those.
 Team Job::cut_blocks_for(int threads) {
-  const int panel_rows = method(first_ ? *first_ : *second_, kBlockRows).panel_rows,
+  const int panel_rows = method(firsts_.empty() ? *second_ : firsts_[0], kBlockRows).panel_rows,
             most_rows = kBlockRows / panel_rows * panel_rows;
   memory_.blocks.clear();
   for (int expert = 0; expert < route_.experts; ++expert) {
@@ -71,22 +93,40 @@ Team Job::cut_blocks_for(int threads) {
       const int left = end - place;
       const int panels = divide_up(divide_up(left, divide_up(left, most_rows)), panel_rows);
       const int rows = std::min(left, panels * panel_rows);
-      memory_.blocks.push_back({expert, place, rows, 0, 0, 0});
+      for (size_t i = 0; i < std::max<size_t>(firsts_.size(), 1); ++i)
+        memory_.blocks.push_back({firsts_.data() + i, expert, place, rows, 0, 0, 0});
       place += rows;
     }
   }
   int64_t inputs = 0, rounded = 0;
   for (const Block& block : memory_.blocks) {
-    if (first_) inputs = std::max(inputs, method(*first_, block.rows).packed_words(block.rows, first_->inputs));
-    rounded = std::max({rounded, rounded_floats(first_, block.rows), rounded_floats(second_, block.rows)});
+    const Banks* first = block.first;
+    if (first) inputs = std::max(inputs, method(*first, block.rows).packed_words(block.rows, first->inputs));
+    rounded = std::max({rounded, rounded_floats(first, block.rows), rounded_floats(second_, block.rows)});
   }
   return Team(threads, rounded, inputs);
 }
 
-void Job::cut_tiles(int64_t columns, int least_tiles) {
+// The width of tiles with which the last thread ends soonest. Narrower ones than kTileColumns help if there are few.
+int Job::even_columns(int threads) const {
+  constexpr int kStep = 32, kOverhead = 4;
+  const auto time = [&](int columns) {
+    int64_t tiles = 0;
+    for (const Block& block : memory_.blocks) tiles += divide_up(block.first->outputs, columns);
+    return divide_up(tiles, threads) * (columns + kOverhead);
+  };
+  return std::ranges::min({kTileColumns, 2 * kStep, kStep}, {}, time);
+}
+
+// With 0 for `wanted`, a matrix's columns are all of its outputs. The tiles are made even for `threads`.
+void Job::cut_tiles(int64_t wanted, int least_tiles, int threads) {
   memory_.tiles.clear();
+  const int even = threads > 1 ? even_columns(threads) : kTileColumns;
   for (Block& block : memory_.blocks) {
-    const int step = tile_columns(*first_, block, columns, divide_up(least_tiles, memory_.blocks.size()));
+    const int64_t columns = wanted ? wanted : block.first->outputs;
+    const int step = block.first->transposed
+                         ? tile_columns(*block.first, block, columns, divide_up(least_tiles, memory_.blocks.size()))
+                         : even;
     block.first_tile = memory_.tiles.size();
     for (int64_t column = 0; column < columns; column += step)
       memory_.tiles.push_back({&block, column, int(std::min<int64_t>(step, columns - column))});
@@ -133,17 +173,23 @@ int Job::tile_columns(const Banks& banks, const Block& block, int64_t columns, i
   return divide_up(divide_up(columns, std::max(divide_up(columns, most), least_tiles)), kTileColumns) * kTileColumns;
 }
 
+bool Job::has_inputs(const Worker& worker, const Block& block) const {
+  if (!worker.gathered || worker.gathered->place != block.place) return false;
+  const Method &held = method(*worker.gathered->first, block.rows), &wanted = method(*block.first, block.rows);
+  return held.pack == wanted.pack && held.finish == wanted.finish;
+}
+
+void Job::pack_inputs(Worker& worker, const Block& block) const {
+  const Packed inputs{worker.inputs, block.rows, block.first->inputs};
+  const Method& chosen = method(*block.first, block.rows);
+  chosen.pack(inputs, worker.rows, 0, inputs.depth);
+  if (chosen.finish) chosen.finish(inputs);
+  worker.gathered = &block;
+}
+
 Packed Job::gather(Worker& worker, const Block& block, Rows rows) const {
-  const Packed inputs{worker.inputs, block.rows, first_->inputs};
-  if (worker.gathered != &block) {
-    for (int row = 0; row < block.rows; ++row)
-      worker.rows[row] = row_at(kernels_, route_, rows, inputs.depth, block.place + row);
-    const Method& chosen = method(*first_, block.rows);
-    chosen.pack(inputs, worker.rows, 0, inputs.depth);
-    if (chosen.finish) chosen.finish(inputs);
-    worker.gathered = &block;
-  }
-  return inputs;
+  return gather_by(worker, block,
+                   [&](int place) { return row_at(kernels_, route_, rows, block.first->inputs, place); });
 }
 
 void Job::pack_hidden(const Worker& worker, const Block& block, int64_t column, int64_t columns) const {
@@ -165,7 +211,7 @@ const void* Job::weights_at(const Banks& banks, const Block& block, int64_t colu
 
 const void* Job::weights_after(const Tile& tile, int64_t outputs_per_column) const {
   const Tile& next = &tile == &memory_.tiles.back() ? tile : (&tile)[1];
-  return weights_at(*first_, *next.block, next.column * outputs_per_column);
+  return weights_at(*next.block->first, *next.block, next.column * outputs_per_column);
 }
 
 // Rounds one tile's weights to the engine's dtype, so that no copy of a whole stack is made.
@@ -228,6 +274,22 @@ int Job::multiply(Worker& worker, float* out, Packed inputs, const Banks& banks,
   return stride;
 }
 
+void Job::multiply_wave(Worker& worker, std::span<const Block> wave) const {
+  const Banks& banks = *second_;
+  const int64_t across = divide_up(banks.outputs, kTileColumns), tiles = across * wave.size();
+#pragma omp for schedule(guided)
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const Block& block = wave[tile / across];
+    const int64_t column = tile % across * kTileColumns, after = std::min(tile + 1, tiles - 1);
+    const int columns = std::min<int64_t>(kTileColumns, banks.outputs - column);
+    const int stride = multiply(worker, worker.tile, packed_hidden(block), banks, {&block, column, columns},
+                                weights_at(banks, wave[after / across], after % across * kTileColumns));
+    for (int row = 0; row < block.rows; ++row)
+      std::copy_n(worker.tile + row * stride, columns,
+                  results_ + (block.place + row - wave[0].place) * banks.outputs + column);
+  }
+}
+
 void Job::add_wave(Worker& worker, std::span<const Block> wave, const float* weights, float* sums, int64_t first,
                    int64_t last) const {
   if (first == last) return;
@@ -239,7 +301,10 @@ void Job::add_wave(Worker& worker, std::span<const Block> wave, const float* wei
       const int columns = std::min<int64_t>(step, last - column);
       const void* next =
           column + step < last ? weights_at(banks, block, column + step) : weights_at(banks, following, first);
-      const int stride = multiply(worker, worker.tile, packed_hidden(block), banks, {&block, column, columns}, next);
+      const float* tile = results_ ? results_ + (block.place - wave[0].place) * banks.outputs + column : worker.tile;
+      const int64_t stride =
+          results_ ? banks.outputs
+                   : multiply(worker, worker.tile, packed_hidden(block), banks, {&block, column, columns}, next);
       for (int row = 0; row < block.rows; ++row) {
         const int place = block.place + row;
         // The tokens' sums lie far apart, and a batch's do not fit in L2.
@@ -247,7 +312,7 @@ void Job::add_wave(Worker& worker, std::span<const Block> wave, const float* wei
           const float* ahead = sums + route_.token_at(place + kRowsAhead) * banks.outputs + column;
           for (int line = 0; line < std::min(columns, kWideColumns); line += 16) __builtin_prefetch(ahead + line, 1);
         }
-        kernels_.accumulate(sums + route_.token_at(place) * banks.outputs + column, worker.tile + row * stride,
+        kernels_.accumulate(sums + route_.token_at(place) * banks.outputs + column, tile + row * stride,
                             weights ? weights[route_.pairs[place]] : 1.f, columns);
       }
     }

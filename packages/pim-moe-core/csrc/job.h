@@ -13,6 +13,7 @@
 namespace pim {
 
 struct Block {
+  const Banks* first;  // the first product's matrices
   int expert;
   int place;
   int rows;
@@ -53,7 +54,7 @@ struct Memory {
   std::vector<Tile> tiles;
   std::vector<size_t> wave_ends;
   std::vector<const void*> rows;
-  Scratch<float> workers, hidden, sums;
+  Scratch<float> workers, hidden, sums, results;
   Scratch<int32_t> route;
 };
 
@@ -86,7 +87,9 @@ class Job {
  public:
   // The first product's `columns` are cut into at least `least_tiles`, if they are wide enough.
   Job(Engine engine, const Route& route, const Banks* first, int64_t columns, int least_tiles, const Banks* second);
-  ~Job() { memory_.sums.trim(); }
+  // Several first products of the same rows, and no second.
+  Job(Engine engine, const Route& route, std::span<const Banks> firsts);
+  ~Job() { memory_.sums.trim(), memory_.results.trim(); }
 
   std::span<const Block> blocks() const { return memory_.blocks; }
   std::span<const Tile> tiles() const { return memory_.tiles; }
@@ -103,6 +106,14 @@ class Job {
 
   // The first product's inputs.
   Packed gather(Worker& worker, const Block& block, Rows rows) const;
+  template <class RowAt>
+  Packed gather_by(Worker& worker, const Block& block, RowAt row_at) const {
+    if (!has_inputs(worker, block)) {
+      for (int row = 0; row < block.rows; ++row) worker.rows[row] = row_at(block.place + row);
+      pack_inputs(worker, block);
+    }
+    return {worker.inputs, block.rows, block.first->inputs};
+  }
   // Fills columns of the second product's inputs from `worker.rows`.
   void pack_hidden(const Worker& worker, const Block& block, int64_t column, int64_t columns) const;
 
@@ -114,7 +125,8 @@ class Job {
   int multiply(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile, const void* next) const;
 
   // The second product, after `fill` has packed each wave's hidden rows. A thread owns a range of y's
-  // columns and adds the experts in order, so there is no lock and every run gives the same bits.
+  // columns and adds the experts in order, so there is no lock and every run gives the same bits. Where that leaves
+  // it less than a tile, all threads first share the wave's tiles.
   template <class Fill>
   void weighted_sum(const float* weights, void* y, Fill fill) const {
     const int64_t width = second_->outputs, lines = divide_up(width, 16);
@@ -136,6 +148,7 @@ class Job {
         const std::span<const Block> wave = blocks().subspan(begin, end - begin);
         fill(worker, wave);
         finish_hidden(wave);
+        if (results_) multiply_wave(worker, wave);
         add_wave(worker, wave, weights, sums, first, last);
         begin = end;
       }
@@ -159,7 +172,11 @@ class Job {
   bool keeps_bits(int rows, int among) const;
   int end_of_run(int place, int end) const;
   Team cut_blocks_for(int threads);
-  void cut_tiles(int64_t columns, int least_tiles);
+  void cut_tiles(int64_t columns, int least_tiles, int threads);
+  int even_columns(int threads) const;
+  bool has_inputs(const Worker& worker, const Block& block) const;
+  void pack_inputs(Worker& worker, const Block& block) const;
+  void multiply_wave(Worker& worker, std::span<const Block> wave) const;
   int64_t cut_waves(int threads);
   int most_packed_rows(const Banks& banks) const;
   int64_t rounded_floats(const Banks* banks, int rows) const;
@@ -173,10 +190,12 @@ class Job {
 
   const Kernels& kernels_;
   const Route& route_;
-  const Banks *first_, *second_;
+  const std::span<const Banks> firsts_;
+  const Banks* second_;
   Memory& memory_ = memory();
   const Team team_;
   float* hidden_ = nullptr;
+  float* results_ = nullptr;  // [a wave's places, outputs] of the second product, if the threads share its tiles
 };
 
 }  // namespace pim

@@ -88,6 +88,29 @@ struct Gate {
   bool interleaved = false;  // whether gate and up take turns, in place of all gates coming first
 };
 
+// The cache lies in pages, in which each head has a row for each of this many tokens: its key and then its value.
+constexpr int kPageTokens = 32, kAttendingRows = 96;
+
+// Up to kAttendingRows queries that share a head of the cache, against its tokens [from, to) of one sequence.
+struct Attending {
+  int rows, from, to;
+  const float* queries[kAttendingRows];
+  int32_t firsts[kAttendingRows], ends[kAttendingRows];  // the tokens that each row sees
+  float scale;
+  const char* pool;  // the head's part of page 0
+  const int32_t* pages;
+  int64_t page_bytes;
+  int width, key_width, value_at, value_width;  // of a row of the cache, whose key and value may overlap
+  // Each row's largest score, the sum of its e^(score - that), and the values weighted by those.
+  float *tops, *totals, *sums;
+  int sums_stride;  // value_width, rounded up to 16
+};
+
+// The floats that `attend` needs for itself.
+constexpr int64_t attending_floats(int64_t width) {
+  return (2 * kAttendingRows + kPageTokens) * (width + 32) + kAttendingRows * kTileColumns;
+}
+
 // Rows of fp32 have room for whole vectors, except for `sum` and the row of `narrow`.
 struct Kernels {
   int element_bytes;
@@ -108,6 +131,8 @@ struct Kernels {
   float (*scale_backward)(float* incoming, float* row, float scale, int columns);
   // The same through scale * silu(gate) * up.
   float (*swiglu_backward)(float* incoming, float* gate, float* up, float scale, int columns);
+  // For a cache of this dtype.
+  void (*attend)(const Attending& task, float* work);
 };
 
 }  // namespace pim

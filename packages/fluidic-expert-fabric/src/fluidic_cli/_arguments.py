@@ -94,11 +94,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         "--only",
         nargs="+",
         action=_List,
-        choices=(*BENCH_PARTS, "cuda", "quantized", *QUANTIZED_PARTS),
+        choices=(*BENCH_PARTS, "cuda", "decode", "quantized", *QUANTIZED_PARTS),
         default=parts,
         metavar="PART",
         help=f"of {', '.join(BENCH_PARTS)} and cuda (default: all, but the last two only with JAX and a GPU), "
-        f"or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
+        f"or decode, beside llama.cpp, or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
     )
     bench.set_defaults(usual_parts=parts)
     bench.add_argument("--model", default=GRANITE, help=f"{_MODEL} (default {GRANITE})")
@@ -115,7 +115,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         action=_List,
         type=str.lower,
         metavar="NAME",
-        help="limit the quantized parts to these, such as int4, q4_k or q4_k_m",
+        help="limit decode and the quantized parts to these, such as int4, q4_k or q4_k_m",
     )
     bench.add_argument(
         "--tokens",
@@ -123,7 +123,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         action=_List,
         type=_whole(1, 2**20),
         metavar="T",
-        help="other sizes for layer, exchange, network, prefill, packed-layer and kt-kernel",
+        help="other sizes for layer, exchange, network, prefill, packed-layer and kt-kernel, "
+        "or some of the contexts of decode",
     )
     bench.add_argument("--plot", type=_picture, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
     bench.add_argument("--check", action="store_true", help="exit with 1 if a result misses its target")

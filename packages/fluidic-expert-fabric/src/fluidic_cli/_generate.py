@@ -75,6 +75,7 @@ def _answer(model: Any, arguments: Namespace) -> None:
     start, first, last = streamer.times[0], streamer.times[1], streamer.times[-1]
     # The first token's time is mostly the prompt's, so it counts only when it is the only one.
     rate = (len(new) - 1) / (last - first) if len(new) > 1 else 1 / (first - start)
+    stats = fef.stats(model)
     if arguments.json:
         result = {
             "text": tokenizer.decode(new, **_DECODING),
@@ -83,10 +84,14 @@ def _answer(model: Any, arguments: Namespace) -> None:
             "seconds_to_first_token": first - start,
             "tokens_per_second": rate,
             "ranks": fef.world_size(model),
-            "stats": asdict(fef.stats(model)),
+            "stats": asdict(stats),
         }
         print(json.dumps(result, indent=2))
     else:
+        print(
+            f"The step is {'native' if stats.native else f'not native, because {stats.why_not_native}'}.",
+            file=sys.stderr,
+        )
         print(
             f"{len(new)} tokens at {rate:.1f} tokens per second, after {first - start:.2f} s for the prompt's {length}",
             file=sys.stderr,

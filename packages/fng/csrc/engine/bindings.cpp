@@ -169,6 +169,29 @@ void request(const PythonEngine& self, const ColumnsArgs& source, bool narrow_we
   self.run([&] { self.engine->request(rows, at(out)); });
 }
 
+// Lets another package's native code make requests with no Python, inside a serving call of its thread.
+struct Relay {
+  const PythonEngine engine;
+  std::exception_ptr error;
+
+  static bool request(void* context, int64_t layer, const void* rows, const int64_t* keys, const float* weights,
+                      int64_t count, void* sums) {
+    Relay& self = *static_cast<Relay*>(context);
+    try {
+      const Source source{static_cast<const std::byte*>(rows), keys, weights, count};
+      self.engine.engine->request({source, uint64_t(layer), 0, -1}, static_cast<std::byte*>(sums));
+      return true;
+    } catch (const std::exception&) {
+      self.error = std::current_exception();
+      return false;
+    }
+  }
+
+  void raise_error() {
+    if (const auto kept = std::exchange(error, nullptr)) engine.run([&] { std::rethrow_exception(kept); });
+  }
+};
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
@@ -187,6 +210,11 @@ void bind_engine(nb::module_& module) {
           "__exit__", [](PythonService& self, nb::handle, nb::handle error, nb::handle) { self.exit(error); }, or_none,
           or_none, or_none);
 
+  nb::class_<Relay>(module, "Relay")
+      .def_prop_ro("function", [](const Relay&) { return reinterpret_cast<uintptr_t>(&Relay::request); })
+      .def_prop_ro("context", [](const Relay& self) { return reinterpret_cast<uintptr_t>(&self); })
+      .def("raise_error", &Relay::raise_error);
+
   nb::class_<PythonEngine>(module, "Engine")
       .def("__init__",
            [](PythonEngine* self, std::shared_ptr<Exchange> exchange, nb::handle host, uint64_t family, uint64_t id) {
@@ -197,6 +225,7 @@ void bind_engine(nb::module_& module) {
       .def("call", [](const PythonEngine& self, bool serving) { return new PythonCall(self, serving); })
       .def("service", [](const PythonEngine& self) { return PythonService{self}; })
       .def("request", request)
+      .def("relay", [](const PythonEngine& self) { return new Relay{self, nullptr}; })
       .def("ask",
            [](const PythonEngine& self, int peer, const nb::bytes& question) -> nb::object {
              const std::string text(question.c_str(), question.size());

@@ -9,7 +9,7 @@ from fng._extras import require
 from fng._grid import Grid, GridOptions
 from fng._rendezvous import MemoryStore, Rendezvous
 from fng._row_format import RowFormat
-from fng._serving import NativeHandler
+from fng._serving import NativeHandler, Relay
 
 __all__ = [
     "Directory",
@@ -20,6 +20,7 @@ __all__ = [
     "NativeHandler",
     "OutOfStep",
     "RankLost",
+    "Relay",
     "Rendezvous",
     "RowFormat",
     "SetupError",

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from fng import _native
 from fng._directory import Directory
@@ -30,6 +30,19 @@ class NativeHandler(NamedTuple):
     context: int
     keys: int
     owner: object
+
+
+class Relay(Protocol):
+    """A C function with which native code sends a layer's rows to their owners. csrc/engine/bindings.cpp has it."""
+
+    @property
+    def function(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    def raise_error(self) -> None:
+        """That for which the function has returned false."""
 
 
 class _Layer(NamedTuple):
@@ -107,6 +120,10 @@ class Server:
         """From any thread: all rows go to Python, until this rank next begins to serve."""
         if (engine := self._running) is not None:
             engine.bypass()
+
+    def relay(self) -> Relay:
+        """For one thread, inside a serving call, and for rows in host memory."""
+        return self._engine.relay()
 
     def ask(self, rank: int, topic: str, question: bytes) -> bytes | None:
         """The answer of that rank's responder, in a serving call. None if it refuses or is lost."""

@@ -1,6 +1,7 @@
 // The kernel table of one instruction set, which the build names in PIM_PATH.
 #include "../kernels.h"
 
+#include "attention.h"
 #include "panel.h"
 #include "panel_transposed.h"
 #include "rowwise.h"
@@ -78,6 +79,7 @@ constexpr Kernels kTable{
     .swiglu = swiglu,
     .scale_backward = scale_backward,
     .swiglu_backward = swiglu_backward,
+    .attend = Attender<typename F::Single>::attend,
 };
 
 }  // namespace

@@ -102,27 +102,34 @@ PIM_INLINE float sum_lanes(Vec value) {
   return sums[0];
 }
 
-// Zeros in all but the first `count` lanes.
-PIM_INLINE Vec first_lanes(Vec value, int count) {
+PIM_INLINE Ints lane_numbers() {
   Ints lanes;
   for (int i = 0; i < kLanes; ++i) lanes[i] = i;
-  return (Vec)((Ints)value & (lanes < count));
+  return lanes;
 }
 
-// factor / (1 + e^-x), to a few units in the last place.
-PIM_INLINE Vec times_sigmoid(Vec factor, Vec x) {
-  const Vec limit = splat(87.f), rounder = splat(0x1.8p23f);
-  Vec t = -x;
-  t = t > limit ? limit : t;
-  t = t < -limit ? -limit : t;
+// Zeros in all but the first `count` lanes.
+PIM_INLINE Vec first_lanes(Vec value, int count) { return (Vec)((Ints)value & (lane_numbers() < count)); }
+
+// e^t for t within 87 of zero, to a few units in the last place.
+PIM_INLINE Vec exponential(Vec t) {
+  const Vec rounder = splat(0x1.8p23f);
   // e^t = 2^n e^r, with ln 2 in two parts so that r keeps its low bits.
   const Vec shifted = t * 1.44269504f + rounder, n = shifted - rounder;
   const Vec r = t - n * 0.693359375f + n * 2.12194440e-4f;
   Vec series = splat(1.f / 720) + r * (1.f / 5040);
   series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
   series = (series * r + 1.f) * r + 1.f;
-  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
-  return x < -limit ? factor * 0.f : factor / (series * power + 1.f);
+  return series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+// factor / (1 + e^-x)
+PIM_INLINE Vec times_sigmoid(Vec factor, Vec x) {
+  const Vec limit = splat(87.f);
+  Vec t = -x;
+  t = t > limit ? limit : t;
+  t = t < -limit ? -limit : t;
+  return x < -limit ? factor * 0.f : factor / (exponential(t) + 1.f);
 }
 
 }  // namespace

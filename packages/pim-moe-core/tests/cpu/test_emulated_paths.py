@@ -30,7 +30,8 @@ from packed_layers import (
     assert_product_is_exact,
 )
 from pim_moe_core import cpu_paths
-from pim_moe_core.torch import ClampedSwiGLU, _cpu, moe, reference
+from pim_moe_core.torch import ClampedSwiGLU, _cpu, _program, moe, reference
+from programs import assert_attends_on_seeded_shapes
 
 pytestmark = pytest.mark.skipif("avx2" not in cpu_paths(), reason="the emulation is built on AVX2")
 EMULATED, SOURCE = Path(__file__).with_name("emulated"), Path(__file__).parents[2] / "csrc"
@@ -40,13 +41,14 @@ PATHS = {"avx512": [], "avx512_bf16": ["-DEMULATE_BF16"], "amx_bf16": ["-DEMULAT
 class Native:
     """Stands in for the extension module. emulated/entry.cpp reads what this writes."""
 
-    def __init__(self, library):
-        self.call = ctypes.CDLL(str(library)).call
+    def __init__(self, call, prefix=""):
+        self.call, self.prefix = call, prefix
 
     def __getattr__(self, name):
         def call(*arguments):
             integers = flatten(arguments)
-            self.call(name.encode(), (ctypes.c_int64 * len(integers))(*integers))
+            self.call(f"{self.prefix}{name}".encode(), (ctypes.c_int64 * len(integers))(*integers))
+            return Native(self.call, f"{name}.")
 
         return call
 
@@ -72,7 +74,11 @@ def libraries(tmp_path_factory):
 
     common = [
         EMULATED / "entry.cpp",
-        *(each for each in SOURCE.glob("*.cpp") if each.stem not in ("bindings", "paths")),
+        *(
+            each
+            for each in (*SOURCE.glob("*.cpp"), *SOURCE.glob("step/*.cpp"))
+            if each.stem not in ("bindings", "paths")
+        ),
     ]
 
     def kernels(source, name, output, flags):
@@ -86,12 +92,13 @@ def libraries(tmp_path_factory):
     for name in PATHS:
         objects = f"{name}.o", "bytes.o" if name == "avx512" else "vnni.o", *(f"{each.stem}.o" for each in common)
         compile_with(["-shared", *objects, f"-o{name}.so"])
-    return {name: Native(folder / f"{name}.so") for name in PATHS}
+    return {name: Native(ctypes.CDLL(str(folder / f"{name}.so")).call) for name in PATHS}
 
 
 @pytest.fixture
 def path(request, libraries, monkeypatch):
     monkeypatch.setattr(_cpu, "_native", libraries[request.param])
+    monkeypatch.setattr(_program, "_native", libraries[request.param])
 
 
 every_path = pytest.mark.parametrize("path", PATHS, indirect=True)
@@ -113,6 +120,13 @@ def test_layer_and_gradients_equal_reference(path, dtype, flip):
             assert_matches(moe(**layer), expected["y"], dtype)
         for form in FORMS if shape[0] == 7 else [moe]:
             assert_all_match(run_backward(form, layer), expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("path", "dtype"), [("avx512", torch.float32), ("amx_bf16", torch.bfloat16)], indirect=["path"], ids=str
+)
+def test_attention_equals_the_reference(path, dtype):
+    assert_attends_on_seeded_shapes(dtype, 12)
 
 
 @every_path

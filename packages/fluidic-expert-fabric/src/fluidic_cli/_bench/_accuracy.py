@@ -1,11 +1,8 @@
-"""A real model beside llama.cpp, on the same quantized files: how far each is from float32, and how fast."""
+"""A real model beside llama.cpp, on the same quantized files: how far each is from float32."""
 
-import statistics
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -18,31 +15,24 @@ import fluidic_expert_fabric as fef
 from fluidic_cli._arguments import hub_options
 from fluidic_cli._bench import _llama_cpp
 from fluidic_cli._bench._machine import cores
-from fluidic_cli._bench._results import Divergence, Speed
+from fluidic_cli._bench._results import Divergence
 from fluidic_cli._bench._worker import Worker
 from fluidic_cli._generate import load_tokenizer
-from fluidic_cli._timing import OURS, seconds_of, take_turns
 from fluidic_expert_fabric.tooling import model_sizes
 
 # Each of our own formats is held against the file that is most like it.
 _OWN = {"Q8_0": "int8", "Q4_0": "int4"}
 FORMATS = (*(recipe.lower() for recipe in _llama_cpp.RECIPES), *_OWN.values())
-_TOKENS, _PREFILL, _CONTEXT, _STEPS, _MARGIN, _PEER = 2000, 512, 16, 8, 1.1, "llama.cpp"
+_TOKENS, _MARGIN, _PEER = 2000, 1.1, "llama.cpp"
 # The text is prose from the language reference that comes with Python.
 _TOPICS = "objects", "execmodel", "naming", "exceptions", "truth", "comparisons", "types"
 
 
-def measure_llama_cpp(arguments: Namespace) -> Iterator[Divergence | Speed]:
-    if not _llama_cpp.is_installed():
-        print(f"left out llama.cpp, which is not installed: {_llama_cpp.INSTALL}", file=sys.stderr)
-        return
-    if arguments.source_gguf is None:
-        print("left out llama.cpp, which needs the model as an unquantized file: --source-gguf FILE", file=sys.stderr)
+def measure_llama_cpp(arguments: Namespace) -> Iterator[Divergence]:
+    if not _llama_cpp.can_run("llama.cpp", arguments.source_gguf):
         return
     name, options, wanted = arguments.model, hub_options(arguments), arguments.formats or FORMATS
-    text = "\n\n".join(" ".join(each.split()) for topic in _TOPICS for each in topics[topic].split("\n\n"))
-    tokens = load_tokenizer(name, **options)(text).input_ids[:_TOKENS]
-    prefill = tokens[:_PREFILL]
+    tokens = prose(name, **options)[:_TOKENS]
     with tempfile.TemporaryDirectory() as folder, Worker("our model", cores()) as ours, Worker(_PEER, cores()) as peer:
         ours.start(_save_reference, name, options, tokens, reference := f"{folder}/logits.pt")
         ours.result()
@@ -55,7 +45,7 @@ def measure_llama_cpp(arguments: Namespace) -> Iterator[Divergence | Speed]:
             if recipe.lower() not in wanted and own not in wanted:
                 continue
             path = _llama_cpp.quantized_file(arguments.source_gguf, recipe)
-            peer.make(_Side, _llama_cpp.LlamaModel, path, len(tokens) + _STEPS)
+            peer.make(_Side, _llama_cpp.LlamaModel, path, len(tokens))
             theirs = peer.call("divergence", tokens, reference)
             target = _MARGIN * theirs + rounding
             models: list[tuple[str, str, dict[str, Any]]] = [(recipe, path, {})] if recipe.lower() in wanted else []
@@ -65,14 +55,12 @@ def measure_llama_cpp(arguments: Namespace) -> Iterator[Divergence | Speed]:
                 ours.make(_Side, _OurModel, source, keywords)
                 found = ours.call("divergence", tokens, reference)
                 yield Divergence(f"KL divergence, {label}", found, theirs, target, found <= target)
-                for title, method, given, least in (
-                    ("decoding", "decoding_seconds", tokens[: _CONTEXT + _STEPS], 5),
-                    (f"prefill of {len(prefill)}", "prefill_seconds", prefill, 1),
-                ):
-                    samplers = {OURS: partial(ours.call, method, given), _PEER: partial(peer.call, method, given)}
-                    # The divergence has warmed both.
-                    result = take_turns(samplers, budget=0, least=least, warm_up=False)
-                    yield Speed.of(f"model {title}, {label}", result, None)
+
+
+def prose(name: str, **options: Any) -> list[int]:
+    """In this model's tokens."""
+    text = "\n\n".join(" ".join(each.split()) for topic in _TOPICS for each in topics[topic].split("\n\n"))
+    return list(load_tokenizer(name, **options)(text).input_ids)
 
 
 def check_reference(arguments: Namespace) -> None:
@@ -131,11 +119,3 @@ class _Side:
             p, q = (each.double().log_softmax(-1) for each in rows)
             total += (p.exp() * (p - q)).sum().item()
         return total / len(tokens)
-
-    def prefill_seconds(self, tokens: list[int]) -> float:
-        self._model.forget()
-        return seconds_of(self._model.feed, tokens, False)
-
-    def decoding_seconds(self, tokens: list[int]) -> float:
-        self.prefill_seconds(tokens[:-_STEPS])
-        return statistics.median(seconds_of(self._model.feed, [token], False) for token in tokens[-_STEPS:])

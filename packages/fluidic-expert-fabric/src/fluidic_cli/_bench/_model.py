@@ -1,5 +1,6 @@
 """A real model in bf16 across the ranks: its peak memory, decoding and prefill."""
 
+import copy
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -58,7 +59,9 @@ def measure_model(arguments: Namespace, mesh: DeviceMesh) -> Iterator[Speed | Me
 
     models = {OURS: model} | {f"all-to-all {name}": all_to_all_twin(model, mesh, name) for name in IMPLEMENTATIONS}
     for batch, cache in caches.items():
-        decoders = {name: partial(_decode, each, cache) for name, each in models.items()}
+        # The peers would turn our cache into one of transformers' own.
+        plain = copy.deepcopy(cache)
+        decoders = {name: partial(_decode, each, cache if name == OURS else plain) for name, each in models.items()}
         result = race(decoders, partial(tokens, batch, 1), budget=15, together=True, least=5)
         yield Speed.of(f"model decoding, batch {batch}", result, 2.5)
     for length in lengths:

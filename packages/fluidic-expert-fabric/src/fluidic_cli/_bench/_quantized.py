@@ -1,11 +1,11 @@
-"""The parts that `--only quantized` stands for. Rank 0 runs them, and starts what processes they need."""
+"""The parts that take `--formats`. Rank 0 runs them, and starts what processes they need."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from fluidic_cli._bench import _accuracy, _kt_kernel, _packed_layer, _packed_memory
+from fluidic_cli._bench import _accuracy, _decode, _kt_kernel, _packed_layer, _packed_memory
 from fluidic_cli._bench._results import Divergence, Memory, Speed
 from fng import Rendezvous
 
@@ -15,6 +15,7 @@ _PARTS: dict[str, tuple[Callable[[Namespace], Iterator[_Result]], tuple[str, ...
     "packed-memory": (_packed_memory.measure_packed_memory, _packed_memory.FORMATS),
     "kt-kernel": (_kt_kernel.measure_kt_kernel, _kt_kernel.FORMATS),
     "llama.cpp": (_accuracy.measure_llama_cpp, _accuracy.FORMATS),
+    "decode": (_decode.measure_decode, _decode.FORMATS),
 }
 
 

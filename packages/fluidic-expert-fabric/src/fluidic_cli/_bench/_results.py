@@ -1,10 +1,14 @@
 """The benchmarks' results, and their table."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Any, Self
 
 from fluidic_cli._timing import Race, duration, table
+
+# Student's t for 95%, by the number of samples.
+_STUDENT = {3: 4.303, 5: 2.776, 9: 2.306}
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,17 @@ class Speed:
     target: float | None
     share: float | None
     met: bool
+    interval: tuple[float, float] | None = None
+
+    @classmethod
+    def of_pairs(cls, name: str, peer: str, pairs: list[tuple[float, float]], target: float, limit: float) -> Self:
+        """From our time and the peer's. The ratio is their geometric mean, whose 95% interval must lie above 1."""
+        logs = [math.log(theirs / ours) for ours, theirs in pairs]
+        mean, error = statistics.fmean(logs), _STUDENT[len(logs)] * statistics.stdev(logs) / math.sqrt(len(logs))
+        low, ratio, high = map(math.exp, (mean - error, mean, mean + error))
+        ours, theirs = map(statistics.geometric_mean, zip(*pairs, strict=True))
+        met = ratio >= target and low > 1
+        return cls(name, ours, peer, theirs, len(pairs), ratio, target, limit / ours, met, (low, high))
 
     @classmethod
     def of(
@@ -103,9 +118,12 @@ def report(
     cost: list[Cost],
 ) -> str:
     def verdict(result: Speed | Memory | Growth) -> list[str]:
+        ratio = f"{result.ratio:.2f}x"
+        if isinstance(result, Speed) and result.interval:
+            ratio += " ({:.2f} to {:.2f})".format(*result.interval)
         if result.target is None:
-            return [f"{result.ratio:.2f}x", "", ""]
-        return [f"{result.ratio:.2f}x", f"{result.target:g}x", "ok" if result.met else "MISSED"]
+            return [ratio, "", ""]
+        return [ratio, f"{result.target:g}x", "ok" if result.met else "MISSED"]
 
     def times(result: Speed) -> list[str]:
         share = "" if result.share is None else f"{result.share:.0%}"

@@ -22,6 +22,8 @@ class Stats:
         gpudirect_ranks: the ranks whose rows travel by RDMA from GPU to GPU, and so are not staged.
         expert_bytes: the memory of this rank's experts now, with their adapters and those read in for a lost rank.
         dense_bytes: that of all its other parameters. Both are 0 for a bare Fabric.
+        native: whether the model's serving calls take the native step, and its latest call did.
+        why_not_native: otherwise the reason, in words.
     """
 
     rows_per_expert: list[int]
@@ -36,6 +38,8 @@ class Stats:
     gpudirect_ranks: tuple[int, ...]
     expert_bytes: int = 0
     dense_bytes: int = 0
+    native: bool = False
+    why_not_native: str | None = "a bare Fabric has no model"
 
 
 def collect_stats(exchange: Exchange, placement: Placement) -> Stats:

@@ -50,7 +50,7 @@ from fluidic_expert_fabric._experts._split import (
     split_parameters,
     state_split,
 )
-from fluidic_expert_fabric._experts._store import ExpertStore, is_experts, our_ids, trusted_ids
+from fluidic_expert_fabric._experts._store import ExpertStore, is_experts, is_silu, our_ids, trusted_ids
 
 __all__ = [
     "CheckedSource",
@@ -81,6 +81,7 @@ __all__ = [
     "find_experts",
     "is_experts",
     "is_fp8",
+    "is_silu",
     "keep_only",
     "kept_wider",
     "label_of",

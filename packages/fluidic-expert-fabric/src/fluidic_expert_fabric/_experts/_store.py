@@ -30,6 +30,10 @@ def is_experts(module: nn.Module) -> bool:
     return "is_concatenated" in vars(module) or _is_llama4(module)
 
 
+def is_silu(function: object) -> bool:
+    return function is nn.functional.silu or type(function) in (nn.SiLU, SiLUActivation)
+
+
 def our_ids(expert_ids: Tensor, num_experts: int) -> Tensor:
     """transformers marks "no expert" with the id E."""
     return expert_ids.long().masked_fill(expert_ids == num_experts, -1)
@@ -203,7 +207,7 @@ class ExpertStore:
     def activation_kind(self) -> type:
         """The class of the function inside the gate."""
         function = getattr(self.module, "act_fn", None)
-        return nn.SiLU if function is nn.functional.silu or type(function) is SiLUActivation else type(function)
+        return nn.SiLU if is_silu(function) else type(function)
 
     @property
     def activation_settings(self) -> str:

@@ -9,6 +9,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from fluidic_expert_fabric._experts import ExpertStore
+from fluidic_expert_fabric._model import FAMILIES
 
 # Two lengths that are whole chunks for linear attention, and whole groups for a compressor.
 _SHORT, _LONGER = 128, 256
@@ -40,7 +41,9 @@ def cache_bytes(model: Any, stores: list[ExpertStore], tokens: int) -> int:
 @torch.no_grad()
 def _parts(model: Any, tokens: int) -> list[tuple[int, int | None]]:
     """The bytes and the window of each layer, and of what a cache keeps beside its layers."""
-    output = model.eval()(torch.zeros(1, tokens, dtype=torch.int64, device="meta"), use_cache=True)
+    # The step's pages also keep the tokens that have left a window.
+    cache = DynamicCache() if type(model).__name__ in FAMILIES else None
+    output = model.eval()(torch.zeros(1, tokens, dtype=torch.int64, device="meta"), cache=cache, use_cache=True)
     parts = map(vars, [*output.cache.layers, output.cache])
     return [(sum(each.nbytes for each in _tensors_in(part)), part.get("sliding_window")) for part in parts]
 

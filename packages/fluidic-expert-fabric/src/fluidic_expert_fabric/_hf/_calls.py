@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from fluidic_expert_fabric._core import Fabric, is_serving
+from fluidic_expert_fabric._hf._stepping import Stepper
 from fluidic_expert_fabric._model import patch, sharded_layers, watch_of
 from fluidic_expert_fabric._training import prepare_step
 
@@ -22,12 +24,15 @@ def has_whole_calls(model: nn.Module) -> bool:
 
 def make_calls_whole(model: nn.Module, fabric: Fabric) -> None:
     patch(model, _WHOLE, True)
-    patch(model, "forward", _as_one_call(model, "forward", fabric, functools.partial(is_serving, model)))
+    stepper = Stepper(model, fabric) if isinstance(model, GenerationMixin) else None
+    patch(model, "forward", _as_one_call(model, "forward", fabric, functools.partial(is_serving, model), stepper))
     if hasattr(model, "generate"):
         patch(model, "generate", _as_one_call(model, "generate", fabric, lambda: True))
 
 
-def _as_one_call(part: nn.Module, name: str, fabric: Fabric, serving: Callable[[], bool]) -> MethodType:
+def _as_one_call(
+    part: nn.Module, name: str, fabric: Fabric, serving: Callable[[], bool], stepper: Stepper | None = None
+) -> MethodType:
     method = getattr(part, name)
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +53,8 @@ def _as_one_call(part: nn.Module, name: str, fabric: Fabric, serving: Callable[[
             # A call in step on a GPU must not wait for it, or no graph could hold the call.
             elif outermost and not serves and (name == "generate" or fabric.device.type == "cpu"):
                 watch_of(part).check_alone()
+            if stepper is not None and (output := stepper.forward(serves, args, kwargs)) is not None:
+                return output
             if fabric.device.type == "cpu":
                 return method(*args, **kwargs)
             # A backward pass inside this call would otherwise run on a thread that waits for its end.
@@ -57,6 +64,7 @@ def _as_one_call(part: nn.Module, name: str, fabric: Fabric, serving: Callable[[
     # A real method with no __wrapped__, because accelerate strips wrappers and binds what is left.
     signature, first = inspect.signature(method), inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     vars(call)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    vars(call)["is_plain"] = name not in vars(part)  # so that the native step may leave it out
     call.__name__, call.__doc__ = name, method.__doc__
     return MethodType(torch.compiler.disable(call, recursive=False), part)
 

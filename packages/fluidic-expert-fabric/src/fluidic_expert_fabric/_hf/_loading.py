@@ -49,6 +49,7 @@ from fluidic_expert_fabric._experts import (
 from fluidic_expert_fabric._hf._config import Outline, checked_name, explained, find_file, gguf_of, outline_of
 from fluidic_expert_fabric._hf._keywords import HUB_KEYWORDS
 from fluidic_expert_fabric._hf._sharding import connect, install
+from fluidic_expert_fabric._hf._stepping import check_native, prepare_steps
 from fluidic_expert_fabric._hf._weights import checksums_of, new_head
 from fluidic_expert_fabric._model import patched, sharded_layers, watch_of
 from fluidic_expert_fabric._recovery import recovery_of
@@ -64,6 +65,7 @@ def from_pretrained(
     auto_class: Any = AutoModelForCausalLM,
     quantize: Choice = None,
     quantize_dense: Choice = None,
+    native: bool = True,
     **keywords: Any,
 ) -> Any:
     """Load a transformers model with its experts split over the ranks. Collective.
@@ -75,6 +77,7 @@ def from_pretrained(
         quantize: packs the experts as "int8", "int4", "mxfp4" or "fp8". False expands all packed weights. By default
             each weight stays as the files have it.
         quantize_dense: the same for the matrices of linear layers and embeddings.
+        native: whether the native step may run the dense part. With False, transformers' own code always does.
         keywords: `Fabric`'s replicas, transport, host, peer_timeout, step_timeout, max_tokens, heap_bytes and
             rendezvous. All others, such as dtype, go to transformers, or are refused by name.
     """
@@ -84,6 +87,7 @@ def from_pretrained(
     try:
         with declining(seat), explained(name_or_folder), loader.cleanup:
             name = loader.name = checked_name(name_or_folder)
+            check_native(native)
             loader.wanted = Wanted.of(quantize, quantize_dense)
             device_map = {"": _device(device, keywords.pop("device_map", None), seat.rank)}
             wants_report = keywords.pop("output_loading_info", False)
@@ -107,6 +111,7 @@ def from_pretrained(
         loader.finish(model, drawn)
         if loader.adapter is not None:
             inject_adapter(model, *loader.adapter)
+        prepare_steps(model, native)
     except BaseException as error:
         if loader.fabric is not None:
             loader.fabric.give_up(error)

@@ -28,6 +28,7 @@ from fluidic_expert_fabric._experts import (
 )
 from fluidic_expert_fabric._hf._calls import has_whole_calls, make_calls_whole
 from fluidic_expert_fabric._hf._guards import guard_packed, hide_experts_from_ddp, install_guards, refuse_own_saving
+from fluidic_expert_fabric._hf._stepping import check_native, prepare_steps, steppers_of, why_not_native
 from fluidic_expert_fabric._hf._weights import checksums_of, drawn_by_each_rank
 from fluidic_expert_fabric._model import (
     fabric_of,
@@ -43,7 +44,14 @@ from fluidic_expert_fabric._recovery import RankRecovery, recovery_of
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def shard(model: Model, *, quantize: Choice = None, quantize_dense: Choice = None, **options: Unpack[Options]) -> Model:
+def shard(
+    model: Model,
+    *,
+    quantize: Choice = None,
+    quantize_dense: Choice = None,
+    native: bool = True,
+    **options: Unpack[Options],
+) -> Model:
     """Keep only this rank's experts of `model`, in place, and reach the others' through the fabric.
 
     Collective, with the same weights on every rank. Twice is harmless.
@@ -51,18 +59,21 @@ def shard(model: Model, *, quantize: Choice = None, quantize_dense: Choice = Non
     Args:
         quantize: packs the experts, as in `from_pretrained`.
         quantize_dense: packs the other matrices.
+        native: whether the native step may run the dense part.
         options: `Fabric`'s keywords.
     """
     if found := find_sharded(model):
         before = {**(Fabric.__init__.__kwdefaults__ or {}), **found.options}
         changed = [name for name, value in options.items() if before.get(name) != value]
         wanted, stores = Wanted.of(quantize, quantize_dense), [layer.store for layer in sharded_layers(model)]
+        changed += ["native"] * any(stepper.native and not check_native(native) for stepper in steppers_of(model))
         if changed := changed + ["quantize"] * bool(_repacking(model, stores, wanted, [])):
             raise ValueError(f"The model is already sharded with another {changed[0]}. Load it again to change that.")
         _adopt(model, found.fabric)
         return model
     seat = take_seat(options.get("rendezvous"), options.get("step_timeout"))
     with declining(seat):
+        check_native(native)
         stores, wanted = find_experts(model), Wanted.of(quantize, quantize_dense)
         if any(store.device.type == "meta" for store in stores):
             raise ValueError("The model's experts are on the meta device. Load it with fef.from_pretrained.")
@@ -80,6 +91,7 @@ def shard(model: Model, *, quantize: Choice = None, quantize_dense: Choice = Non
         fabric.give_up(error)
         raise
     install(model, stores, fabric, options)
+    prepare_steps(model, native)
     return model
 
 
@@ -152,7 +164,10 @@ def stats(model: nn.Module | Fabric) -> Stats:
     splits, sizes = split_parameters(model), {weight: weight.nbytes for weight in model.parameters()}
     in_experts = sum(sizes[weight] for weight in splits)
     expert_bytes, dense_bytes = in_experts + recovery_of(fabric).reserve_bytes, sum(sizes.values()) - in_experts
-    return replace(fabric.stats(), expert_bytes=expert_bytes, dense_bytes=dense_bytes)
+    reason = why_not_native(model)
+    return replace(
+        fabric.stats(), expert_bytes=expert_bytes, dense_bytes=dense_bytes, native=reason is None, why_not_native=reason
+    )
 
 
 def close(model: nn.Module | Fabric, error: BaseException | None = None) -> None:

@@ -11,9 +11,24 @@ from fluidic_expert_fabric._model._install import (
 from fluidic_expert_fabric._model._layer import ShardedLayer
 from fluidic_expert_fabric._model._overwriting import remember, samples_of
 from fluidic_expert_fabric._model._patches import keep_hook, patch, patched, restore, unpatch_model
+from fluidic_expert_fabric._model._step import (
+    FAMILIES,
+    NativeStep,
+    NotCovered,
+    PagedCache,
+    PagePool,
+    TorchStep,
+    twin_of,
+)
 
 __all__ = [
+    "FAMILIES",
+    "NativeStep",
+    "NotCovered",
+    "PagePool",
+    "PagedCache",
     "ShardedLayer",
+    "TorchStep",
     "fabric_of",
     "find_sharded",
     "install_layers",
@@ -25,6 +40,7 @@ __all__ = [
     "restore",
     "samples_of",
     "sharded_layers",
+    "twin_of",
     "unpatch_model",
     "watch_of",
 ]

@@ -61,6 +61,19 @@ class ShardedLayer:
             y = self._outside_graphs(hidden_states, top_k_index, top_k_weights)
         return y.to(hidden_states.dtype)
 
+    @property
+    def number(self) -> int:
+        """In the exchange."""
+        return self._layer.number
+
+    def takes_native_rows(self) -> bool:
+        """Before a step that sends the layer's rows without calling it."""
+        if self.store.addresses() == self._prepared_at:
+            return True
+        if self._prepared_at is not None:
+            self._forget_preparation()
+        return self.store.dtype == self.fabric.dtype
+
     def wrappers(self) -> list[Any]:
         """PEFT's, around the module now. It adds and removes them without telling us."""
         module = self.store.module

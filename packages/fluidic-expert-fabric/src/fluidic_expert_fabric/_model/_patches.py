@@ -17,6 +17,7 @@ REASONS = {
         "back. PEFT has no hook in its wrapper. Around a model, torch's hooks see no exception, and PEFT skips them."
     ),
     ("generate",): "All its forward passes must be one serving call, and it has no hook at its start or its end.",
+    ("_prepare_cache_for_generation",): "`generate` makes its cache there, and knows only its own kinds by name.",
     ("save_pretrained",): "transformers' and PEFT's write a config first, and then perhaps a pickle of one share.",
     ("get_memory_footprint",): "transformers' counts a packed weight by its dtype, and has no hook.",
     ("named_modules",): "FSDP, ZeRO and a bare Trainer announce nothing, but each walks over the modules first.",
@@ -29,9 +30,14 @@ REASONS = {
     ("load_adapter",): "transformers loads an adapter that lies beside a model before we have split its layers.",
     ("ds_shape",): "PEFT takes the whole shape of a split parameter from this attribute alone.",
     ("update_layer", "get_delta_weight"): "PEFT tells nobody when it adds or merges an adapter.",
-    ("_fluidic_agreed", "_fluidic_extras", "_fluidic_known", "_fluidic_moved", "_fluidic_whole_calls"): (
-        "Our own notes on a parameter or a model, which go wherever it goes and end with it."
-    ),
+    (
+        "_fluidic_agreed",
+        "_fluidic_extras",
+        "_fluidic_known",
+        "_fluidic_moved",
+        "_fluidic_step",
+        "_fluidic_whole_calls",
+    ): ("Our own notes on a parameter or a model, which go wherever it goes and end with it."),
     ("create_model_from_path", "hash_module"): (
         "TRL loads its reference model whole, and hashes it, inside its trainers' constructors. These last that long."
     ),

@@ -186,8 +186,11 @@ def _banks(stacks: Sequence[Any], bias: Tensor | None) -> Any:
 
 
 def _packed_banks(addresses: list[int], like: Packed, bias: Tensor | None) -> Any:
-    parts = [(part.name, part.row_bytes, detail_of(part, _CPU)) for part in like.parts]
-    return addresses, *like.shape[-2:], like.transposed, "", _at(bias), (parts, TURNS in like.format)
+    return addresses, *like.shape[-2:], like.transposed, "", _at(bias), packing_of(like)
+
+
+def packing_of(like: Packed) -> tuple[list[tuple[str, int, int]], bool]:
+    return [(part.name, part.row_bytes, detail_of(part, _CPU)) for part in like.parts], TURNS in like.format
 
 
 def _route(route: Route) -> tuple[int, int, int, int, int, int, int]:

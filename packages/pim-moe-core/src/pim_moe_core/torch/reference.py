@@ -1,4 +1,4 @@
-"""The layer in plain torch, which the kernels are tested against. Autograd gives its gradients.
+"""The layer and the parts of a step in plain torch, which the kernels are tested against. Autograd gives its gradients.
 
 All is in float64. Between the steps, rows are by pair, [T, K, N], and zeros for unused slots.
 """
@@ -8,7 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-__all__ = ["combine", "matmul", "moe", "route", "swiglu", "up"]
+from pim_moe_core.torch._views import Rule
+
+__all__ = ["attend", "choose", "combine", "matmul", "moe", "normalize", "rotate", "route", "swiglu", "up"]
 
 
 def swiglu(rows: Tensor) -> Tensor:
@@ -64,3 +66,40 @@ def moe(
         rows = activation(rows) @ second.double().T + (0 if down_bias is None else down_bias[expert].double())
         y.index_add_(0, token, weights[token, slot, None] * rows)
     return y
+
+
+def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    x = x.double()
+    return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * weight.double()
+
+
+def rotate(x: Tensor, angles: Tensor, interleaved: bool = False) -> Tensor:
+    """x [T, heads, D] by angles [T, D / 2]."""
+    pairs = x.double().unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.double().chunk(2, -1)
+    turned = torch.complex(*pairs) * (1j * angles.double()[:, None]).exp()
+    return torch.cat((turned.real, turned.imag), -1)
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None, sinks: Tensor | None = None
+) -> Tensor:
+    """One sequence, of which the queries are the last tokens. All are [tokens, heads, width]."""
+    (count, heads, _), length = queries.shape, len(keys)
+    keys, values = (each.double().repeat_interleave(heads // each.shape[1], 1) for each in (keys, values))
+    behind = torch.arange(length - count, length)[:, None] - torch.arange(length)
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * scale
+    scores = scores.masked_fill((behind < 0) | (behind >= (window or length)), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.double()[:, None, None].expand(-1, count, 1)), -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
+
+
+def choose(logits: Tensor, rule: Rule) -> Tensor:
+    """Each token's weights [T, E], with zeros for the experts that it does not choose."""
+    scores = logits.double().sigmoid() if rule.sigmoid else logits.double().softmax(-1)
+    keys = (scores + (0 if rule.bias is None else rule.bias)).unflatten(1, (rule.groups, -1))
+    if rule.kept_groups < rule.groups:
+        ranks = keys.topk(2).values.sum(-1).argsort(descending=True).argsort()
+        keys = keys.masked_fill(ranks[..., None] >= rule.kept_groups, -torch.inf)
+    weights = scores * (keys.flatten(1).argsort(descending=True).argsort() < rule.top_k)
+    return weights / (weights.sum(1, keepdim=True) if rule.normalizes else 1) * rule.scale

@@ -3,6 +3,7 @@
 #include <bit>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -10,6 +11,10 @@
 namespace nanobind {
 
 struct gil_scoped_release {};
+struct gil_scoped_acquire {};
+struct python_error {};
+template <class>
+struct init {};
 struct capsule {
   capsule(const void*, void (*)(void*)) {}
 };
@@ -34,7 +39,7 @@ struct Reader {
   }
 };
 
-struct Module {
+struct module_ {
   std::map<std::string, std::function<void(Reader)>> functions;
 
   template <class Result, class... Args>
@@ -45,12 +50,50 @@ struct Module {
       std::apply(function, arguments);
     };
   }
+
+  int& attr(const char*) { return ignored; }
+  int ignored;
+};
+
+// There is one object at a time, and its methods are called as functions.
+template <class T>
+struct class_ {
+  static inline std::optional<T> object;
+  module_& module;
+  const char* name;
+
+  class_(module_& module, const char* name) : module(module), name(name) {}
+
+  class_& def(init<std::string>) {
+    module.def(name, +[](const std::string& path) { object.emplace(path); });
+    return *this;
+  }
+
+  template <class Result, class... Args>
+  class_& def(const char* method, Result (T::*function)(Args...) const) {
+    return add(method, std::function<void(T&, Args...)>(function));
+  }
+
+  class_& def(const char* method, auto lambda) { return add(method, std::function(lambda)); }
+
+  template <class... Args>
+  class_& add(const char* method, std::function<void(T&, Args...)> function) {
+    module.functions[name + std::string(".") + method] = [function](Reader reader) {
+      std::tuple<std::decay_t<Args>...> arguments;
+      reader.read(arguments);
+      std::apply(std::bind_front(function, std::ref(*object)), arguments);
+    };
+    return *this;
+  }
 };
 
 }  // namespace nanobind
 
-#define NB_MODULE(name, module) void define(nanobind::Module& module)
+int PyErr_CheckSignals() { return 0; }
+
+#define NB_MODULE(name, module) void define(nanobind::module_& module)
 #include "bindings.cpp"
+#include "step/bindings.cpp"
 
 namespace pim {
 
@@ -73,7 +116,7 @@ Format format_for(std::string_view, std::string_view dtype, const std::string& f
 }  // namespace pim
 
 extern "C" void call(const char* name, const int64_t* arguments) {
-  nanobind::Module module;
+  nanobind::module_ module;
   define(module);
   module.functions.at(name)({arguments});
 }
