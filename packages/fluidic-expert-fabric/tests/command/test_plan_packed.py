@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, DynamicCache
 
 import fluidic_expert_fabric as fef
 import fp8_files
@@ -161,5 +161,7 @@ def test_the_kv_cache_is_that_of_a_real_model(tmp_path, family, tokens):
         model = tiny_model(family, **{} if family == "deepseek_v3" else {"num_key_value_heads": 2})
     model.config.save_pretrained(tmp_path)
     with torch.no_grad():
-        cache = model(torch.ones(1, tokens, dtype=torch.int64), use_cache=True).cache
+        # The step's pages keep the tokens that have left a window, as this cache does.
+        given = DynamicCache() if family == "gpt_oss" else None
+        cache = model(torch.ones(1, tokens, dtype=torch.int64), cache=given, use_cache=True).cache
     assert model_sizes(str(tmp_path), "float32", context=tokens).cache_bytes == bytes_in(list(map(vars, cache.layers)))

@@ -102,4 +102,4 @@ def choose(logits: Tensor, rule: Rule) -> Tensor:
         ranks = keys.topk(2).values.sum(-1).argsort(descending=True).argsort()
         keys = keys.masked_fill(ranks[..., None] >= rule.kept_groups, -torch.inf)
     weights = scores * (keys.flatten(1).argsort(descending=True).argsort() < rule.top_k)
-    return weights / (weights.sum(1, keepdim=True) if rule.normalizes else 1) * rule.scale
+    return torch.div(weights, weights.sum(1, keepdim=True) if rule.normalizes else 1) * rule.scale

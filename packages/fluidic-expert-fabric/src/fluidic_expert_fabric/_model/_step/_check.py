@@ -56,12 +56,12 @@ class Check:
             routed = description.layer(parts := description.new_parts(), number)
             given = {parts.residual: seen.before} | ({routed.sums: seen.sums} if routed else {})
             (after, *routing, _), cache = self._run(parts, given, [parts.residual, *(routed[1:3] if routed else ())])
-            own = self._cache.layers[number]
+            own: Any = self._cache.layers[number]
             for found, expected in zip(cache.padded(0), (own.keys, own.values), strict=True):
                 self._compare(f"cache of layer {number}", found, expected)
             self._compare(f"layer {number}", after, seen.after, seen.before)
             if seen.routing is not None:
-                distance = (_spread(*routing, seen.routing.shape[1]) - seen.routing).abs().sum(1)
+                distance = (_spread(routing[0], routing[1], seen.routing.shape[1]) - seen.routing).abs().sum(1)
                 rerouted.append(~(distance <= self._tolerance * seen.routing.abs().sum(1)))
         if (share := torch.cat(rerouted).float().mean()) > self._most_rerouted:
             raise NotCovered(f"its routers differ from their description for {share:.0%} of the tokens")

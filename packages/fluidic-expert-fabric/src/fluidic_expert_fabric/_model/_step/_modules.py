@@ -25,7 +25,7 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._classes = list(dict.fromkeys(map(type, modules)))
+        self._classes: list[Any] = list(dict.fromkeys(map(type, modules)))
         configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
         packed = [weight for weight in model.parameters() if isinstance(weight, PackedWeight)]
         self._dicts: list[Any] = [
