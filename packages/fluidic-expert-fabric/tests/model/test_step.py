@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import types
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ import fluidic_expert_fabric as fef
 from faults import die, kill_inside_a_layer
 from fluidic_expert_fabric._hf._stepping import steppers_of
 from fluidic_expert_fabric._model import NativeStep, PagedCache, PagePool, TorchStep
+from fluidic_expert_fabric._model._step import _families
+from fluidic_expert_fabric._model._step._check import Check
 from jobs import on_ranks
 from pim_moe_core.torch import PAGE_TOKENS, Ragged
 from tiny_models import assert_near, tiny_model
@@ -203,14 +206,20 @@ def test_the_cache_serves_any_other_use_as_a_dynamic_cache(pair, family):
         cache.batch_repeat_interleave(2)
         cache.batch_select_indices(torch.tensor([3, 0, 1]))
     assert ours.sequences.pool.pages_in_use == 4
-    torch.save(copy.deepcopy(ours), file := io.BytesIO())
+    torch.save(ours, file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert type(saved) is DynamicCache
+    assert type(saved) is DynamicCache and ours.is_initialized and ours.sequences is not None
     more = ids[:1, :3].T
     expected = whole(more, cache=copy.deepcopy(theirs)).logits
-    for each, cache in (model, copy.deepcopy(ours)), (whole, copy.deepcopy(ours)), (model, saved):
+    for each, cache in (
+        (model, copy.deepcopy(ours)),
+        (whole, copy.deepcopy(ours)),
+        (model, saved),
+        (model, type(ours)(copy.deepcopy(ours))),
+    ):
         assert_near(each(more, cache=cache).logits, expected)
         assert cache.get_seq_length() == 41
+    assert model(ids, cache=type(ours)(config=model.config)).cache.get_seq_length() == 40
     for own, other in zip(ours, theirs, strict=True):
         torch.testing.assert_close(own, other, rtol=1e-4, atol=1e-4)
     assert_near(model(more, cache=ours).logits, expected)
@@ -236,11 +245,12 @@ def test_beams_share_their_pages(pair):
     assert output.cache.sequences.pool.pages_in_use <= 10 + 4
 
 
-def test_padding_that_a_later_call_would_see_is_refused(pair):
+@pytest.mark.parametrize("more", [{}, {"attention_mask": torch.ones(2, 7)}, {"output_hidden_states": True}])
+def test_padding_that_a_later_call_would_see_is_refused(pair, more):
     model, _ = pair()
     cache = model(**prompts(3, 6), logits_to_keep=1).cache
     with pytest.raises(ValueError, match=r"filled with padding.*Pass the earlier mask again"):
-        model(torch.ones(2, 1, dtype=torch.int64), cache=cache)
+        model(torch.ones(2, 1, dtype=torch.int64), cache=cache, **more)
 
 
 _IDS, _HOLES = prompts(12)["input_ids"], torch.tensor([[1, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1, 1]])
@@ -251,7 +261,7 @@ CALLS = {
     "inputs_embeds": {"input_ids": None, "inputs_embeds": torch.linspace(-1, 1, 96).view(1, 3, 32)},
     "logits_to_keep": {"logits_to_keep": torch.tensor([4, 2])},
     "logits of padding": prompts(5, 9),
-    "padding inside a sequence": {"attention_mask": _HOLES, "logits_to_keep": 1},
+    "not on the left": {"attention_mask": _HOLES, "logits_to_keep": 1},
     "several sequences in one row": {"position_ids": torch.arange(12)[None] % 5, "use_cache": False},
     "attention_mask that is not": {"attention_mask": torch.zeros(1, 1, 12, 12)},
     "a cache that the step did not make": {"cache": DynamicCache()},
@@ -271,11 +281,9 @@ def test_a_call_that_is_not_covered_takes_transformers_code_and_says_why(pair, r
 
 def test_a_later_mask_may_hide_what_is_in_the_cache(pair):
     model, whole = pair(sliding_window=None)
-    ours, theirs = (each(_IDS[:, 8:], _HOLES, cache=each(_IDS[:, :8]).cache).logits for each in (model, whole))
-    assert_near(ours, theirs)
-    ours, theirs = (each(_IDS, _HOLES, logits_to_keep=2).logits for each in (model, whole))
-    assert_near(ours, theirs)
-    assert_native(model)
+    for mask in _HOLES, _HOLES.sort().values:
+        ours, theirs = (each(_IDS[:, 8:], mask, cache=each(_IDS[:, :8]).cache).logits for each in (model, whole))
+        assert_near(ours, theirs)
 
 
 def test_gradients_autocast_and_watchers_take_transformers_code(pair):
@@ -322,6 +330,7 @@ CHANGES = {
     "a new parameter": (lambda model: setattr(model.lm_head, "bias", torch.nn.Parameter(torch.arange(128.0))), None),
     "a number": (lambda model: setattr(layer_of(model).self_attn, "scaling", 2.0), None),
     "the config": (lambda model: setattr(model.config, "sliding_window", 3), None),
+    "a list in the config": (lambda model: model.config.layer_types.__setitem__(0, "full_attention"), None),
     "the vocabulary": (lambda model: model.resize_token_embeddings(127, mean_resizing=False), None),
     "strides": (lambda model: set_data(layer_of(model).self_attn.q_proj.weight, torch.t), "has the strides"),
     "a hook": (with_hook, "o_proj has a hook"),
@@ -335,7 +344,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_the_model_shows_at_once(pair, name):
-    (model, whole), (change, reason), ids = pair(), CHANGES[name], _IDS % 100
+    (model, whole), (change, reason), ids = pair("gpt_oss" if "list" in name else "mixtral"), CHANGES[name], _IDS % 100
     before = model(ids).logits
     change(model), change(whole)
     after = model(ids).logits
@@ -368,27 +377,67 @@ _MIXTRAL = transformers.models.mixtral.modeling_mixtral
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(
-    ("owner", "name", "wrap", "reason"),
+    ("name", "wrap", "reason"),
     [
-        (_MIXTRAL, "rotate_half", lambda old: lambda x: -old(x), "cache of layer 0 differs"),
-        (_MIXTRAL, "slice_logits_to_keep", lambda old: lambda x, n: old(x, n) * 1.01, "output head differs"),
-        (_MIXTRAL, "create_sliding_window_causal_mask", lambda old: lambda **more: None, "layer 0 differs"),
-        (_MIXTRAL.MixtralRMSNorm, "forward", lambda old: lambda self, x: old(self, x) + 1, "not transformers' own"),
+        ("rotate_half", lambda old: lambda x: -old(x), "cache of layer 0 differs"),
+        ("slice_logits_to_keep", lambda old: lambda x, n: old(x, n) * 1.01, "output head differs"),
+        ("create_sliding_window_causal_mask", lambda old: lambda **more: None, "layer 0 differs"),
     ],
-    ids=["rotation", "head", "mask", "class"],
+    ids=["rotation", "head", "mask"],
 )
-def test_other_code_in_transformers_is_noticed(pair, monkeypatch, when, owner, name, wrap, reason):
-    models = pair() if when == "after" else None
-    monkeypatch.setattr(owner, name, wrap(getattr(owner, name)))
+def test_another_version_of_transformers_is_noticed(pair, monkeypatch, when, name, wrap, reason):
+    models, new = pair() if when == "after" else None, wrap(getattr(_MIXTRAL, name))
+    monkeypatch.setattr(_MIXTRAL, name, types.FunctionType(new.__code__, vars(_MIXTRAL), closure=new.__closure__))
     model, whole = models or pair()
     assert_near(model(_IDS).logits, whole(_IDS).logits)
     assert reason in fef.stats(model).why_not_native
 
 
-def test_a_wrong_description_of_a_router_is_noticed(pair, monkeypatch, caplog):
-    from fluidic_expert_fabric._model._step._families import FAMILIES, Family
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("name", ["rotate_half", "forward", "sdpa", "scaled_dot_product_attention"])
+def test_a_users_code_runs_even_if_it_passes_the_check(pair, monkeypatch, when, name):
+    owner = {"rotate_half": _MIXTRAL, "forward": _MIXTRAL.MixtralRMSNorm}.get(name, torch.nn.functional)
+    registry, calls = transformers.AttentionInterface._global_mapping, []
+    models, old = pair() if when == "after" else None, registry[name] if name == "sdpa" else getattr(owner, name)
 
-    monkeypatch.setitem(FAMILIES, "Qwen3MoeForCausalLM", Family())
+    @torch.no_grad()  # whose wrapper is torch's code
+    def recording(*arguments, **keywords):
+        calls.append(name)
+        return old(*arguments, **keywords)
+
+    monkeypatch.setitem(registry, name, recording) if name == "sdpa" else monkeypatch.setattr(owner, name, recording)
+    model, _ = models or pair()
+    model(_IDS)
+    assert calls and "not transformers' own" in fef.stats(model).why_not_native
+
+
+def test_the_check_runs_again_only_for_a_model_that_has_changed(pair, monkeypatch):
+    class Helpful(_MIXTRAL.MixtralForCausalLM):
+        pass
+
+    (model, _), checks, run = pair(), [], Check.run
+    monkeypatch.setattr(Check, "run", lambda self: checks.append(run(self)))
+    model.__class__ = Helpful
+    for _ in range(3):
+        monkeypatch.setitem(globals(), "_IDS", _IDS.clone())
+        with with_hook(model):
+            model(_IDS)
+        model(_IDS)
+        assert_native(model)
+    assert len(checks) == 1
+
+
+def test_a_failed_check_ends_with_the_weights_that_caused_it(pair):
+    model, _ = pair()
+    model.lm_head.weight[0] = torch.nan
+    model.model.norm.variance_epsilon = 0.1
+    assert "output head differs" in fef.stats(model).why_not_native
+    model.lm_head.weight[0] = 1
+    assert_native(model)
+
+
+def test_a_wrong_description_of_a_router_is_noticed(pair, monkeypatch, caplog):
+    monkeypatch.setitem(_families.FAMILIES, "Qwen3MoeForCausalLM", _families.Family())
     model, whole = pair("qwen3_moe")
     generate_alike(model, whole, prompts(5))
     assert "routers differ" in fef.stats(model).why_not_native and caplog.text.count("routers differ") == 1

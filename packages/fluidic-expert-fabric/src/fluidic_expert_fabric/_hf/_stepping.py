@@ -1,8 +1,8 @@
 """Running a model's forward pass as a step, behind transformers' own arguments and results, wherever that is right."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -28,11 +28,7 @@ _NEUTRAL = {
 }
 
 
-class Step(Protocol):
-    @property
-    def windows(self) -> Sequence[int | None]: ...
-
-    def __call__(self, batch: Ragged, pool: PagePool) -> Tensor: ...
+Step: TypeAlias = Callable[[Ragged, PagePool], Tensor]
 
 
 def check_native(native: object) -> bool:
@@ -87,6 +83,9 @@ class Stepper:
     @torch.compiler.disable
     def forward(self, serves: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The model's output, or None if its own forward must run."""
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        if type(cache) is PagedCache:
+            _refuse_shown_padding(cache, kwargs.get("attention_mask", args[1] if len(args) > 1 else None))
         self._latest = (
             None if serves and not torch.is_grad_enabled() else "the latest call had gradients on, or trained"
         )
@@ -123,7 +122,7 @@ class Stepper:
         if not is_given and type(cache) is DynamicCache and not cache.offloading:
             try:
                 self._step()
-                keywords["cache"] = PagedCache(cache)
+                keywords["cache"] = PagedCache.over(cache)
             except NotCovered:
                 pass
         return result
@@ -147,22 +146,22 @@ class Stepper:
             input_ids.shape,
             cache is not None or (config.use_cache if use_cache is None else use_cache),
         )
-        paged = PagedCache(DynamicCache(config=config)) if cache is None else cache
+        paged = PagedCache.over(DynamicCache(config=config)) if cache is None else cache
         if type(paged) is not PagedCache or (sequences := paged.sequences) is None:
             raise NotCovered("had a cache that the step did not make, or whose layers were read")
         if sequences.columns and count != len(sequences.lengths):
             raise NotCovered("had a cache of another batch size")
         past, wanted = sequences.columns, min(logits_to_keep or new, new)
-        mask = _mask(attention_mask, sequences.mask, (count, past + new))
-        if mask is not None:
-            _refuse_used_padding(mask, past, sequences.lengths, wanted, any(step.windows))
+        lengths = _lengths(attention_mask, (count, past + new), wanted)
+        if past and [max(0, each - new) for each in lengths] != list(sequences.lengths):
+            raise NotCovered("hid tokens that are in the cache")
         if position_ids is None:
             position_ids = torch.arange(past, past + new, device=input_ids.device)[None]
         elif not _is_whole_numbers(position_ids) or position_ids.shape not in ((1, new), (count, new)):
             raise NotCovered("had position_ids of another shape")
         elif not keeps_cache and attention_mask is None and (position_ids.diff() != 1).any():
             raise NotCovered("had several sequences in one row")
-        batch, longer = sequences.extended(input_ids, position_ids.expand(count, new), mask, wanted)
+        batch, longer = sequences.extended(input_ids, position_ids.expand(count, new), lengths, wanted)
         logits = step(batch, sequences.pool)
         paged.sequences = longer
         return MoeCausalLMOutputWithPast(logits=logits.view(count, wanted, -1), cache=paged if keeps_cache else None)
@@ -185,24 +184,34 @@ def _is_whole_numbers(rows: Any) -> bool:
     return type(rows) is Tensor and rows.ndim == 2 and rows.dtype in (torch.int64, torch.int32)
 
 
-def _mask(given: Any, cached: Tensor | None, shape: tuple[int, int]) -> Tensor | None:
-    """As bool, or None if it hides nothing."""
-    if given is not None and (type(given) is not Tensor or given.shape != shape):
+def _lengths(mask: Any, shape: tuple[int, int], wanted: int) -> list[int]:
+    """Of the sequences. A step leaves padding out, which is right only where that has no effect."""
+    if mask is None:
+        return [shape[1]] * shape[0]
+    if type(mask) is not Tensor or mask.shape != shape:
         raise NotCovered("had an attention_mask that is not [batch, all tokens]")
-    mask = None if given is None or given.all() else given != 0
-    if cached is not None and (~cached if mask is None else mask[:, : cached.shape[1]] & ~cached).any():
-        raise ValueError(
-            "The cache was filled with padding, which this call's attention_mask does not hide. "
-            "Pass the earlier mask again, with a 1 for each new token."
-        )
-    return mask
-
-
-def _refuse_used_padding(mask: Tensor, past: int, lengths: Sequence[int], wanted: int, has_windows: bool) -> None:
-    """A step leaves padding out, which is right only where that has no effect."""
-    if past and mask[:, :past].sum(1).tolist() != list(lengths):
-        raise NotCovered("hid tokens that are in the cache")
-    if not mask[:, -wanted:].all():
+    shown = mask != 0
+    lengths: list[int] = shown.sum(1).tolist()
+    if min(lengths) < shape[1] and (shown[:, :-1] > shown[:, 1:]).any():
+        raise NotCovered("had padding that is not on the left")
+    if min(lengths) < wanted:
         raise NotCovered("wanted the logits of padding")
-    if has_windows and (mask[:, :-1] > mask[:, 1:]).any():
-        raise NotCovered("had padding inside a sequence, which counts towards a sliding window")
+    return lengths
+
+
+def _refuse_shown_padding(cache: PagedCache, mask: Any) -> None:
+    """The pages lack it. In transformers it holds whatever attention makes of a token that sees nothing."""
+    if (sequences := cache.sequences) is None or not (
+        padding := [sequences.columns - each for each in sequences.lengths]
+    ):
+        return
+    if mask is None:
+        is_shown = any(padding)
+    else:
+        is_usual = isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == len(padding)
+        is_shown = is_usual and any(count and mask[row, :count].any() for row, count in enumerate(padding))
+    if is_shown:
+        raise ValueError(
+            "The cache was filled with padding, which this call's attention_mask does not hide. Pass the earlier mask "
+            "again, with a 1 for each new token. If there was none, generate has hidden the pad tokens by itself."
+        )

@@ -17,24 +17,28 @@ class PagedCache(DynamicCache):
 
     That happens as soon as anybody reads `layers`, so no use of it can be wrong.
 
-    Args:
-        plain: an empty cache for the model, which this one takes over.
-
     Attributes:
         sequences: None once it has turned.
     """
 
-    def __init__(self, plain: DynamicCache) -> None:
-        self._plain, self.offloading, self.layer_class_to_replicate = plain, False, None
-        self.sequences: Sequences | None = Sequences(PagePool())
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        """Like a DynamicCache's, and turned from the start. Only `over` makes one with pages."""
+        self._plain = DynamicCache(*arguments, **keywords)
+        vars(self).update({name: value for name, value in vars(self._plain).items() if name != "layers"})
+        self.sequences: Sequences | None = None
+
+    @classmethod
+    def over(cls, plain: DynamicCache) -> Self:
+        """It takes over an empty cache for the model."""
+        cache = cls()
+        cache._plain, cache.layer_class_to_replicate, cache.sequences = plain, None, Sequences(PagePool())
+        return cache
 
     @property
     def layers(self) -> Any:
-        if (sequences := self.sequences) is not None:
-            plain = copy.deepcopy(self._plain)
-            for number in sequences.pool.shapes if sequences.columns else ():
-                plain.update(*sequences.padded(number), number)
-            self._plain, self.sequences = plain, None
+        if self.sequences is not None:
+            # At once, or an interrupt could leave it half turned.
+            vars(self).update(_plain=self._turned(), sequences=None)
         return self._plain.layers
 
     @layers.setter
@@ -54,11 +58,15 @@ class PagedCache(DynamicCache):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """What is saved opens without this package."""
-        return DynamicCache, (), vars(self._plain) | {"layers": self.layers}
+        return DynamicCache, (), dict(vars(self._turned()))
 
     @property
     def is_compileable(self) -> bool:
         return self._plain.is_compileable
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._plain.is_initialized if self.sequences is None else self.sequences.columns > 0
 
     @property
     def is_croppable(self) -> bool:
@@ -99,6 +107,14 @@ class PagedCache(DynamicCache):
         if self.sequences is None:
             super().batch_repeat_interleave(repeats)
         self._select(lambda rows: rows.repeat_interleave(repeats))
+
+    def _turned(self) -> DynamicCache:
+        if (sequences := self.sequences) is None:
+            return self._plain
+        plain = copy.deepcopy(self._plain)
+        for number in sequences.pool.shapes if sequences.columns else ():
+            plain.update(*sequences.padded(number), number)
+        return plain
 
     def _select(self, choose: Callable[[Tensor], Tensor]) -> None:
         if (old := self.sequences) is not None and old.columns:

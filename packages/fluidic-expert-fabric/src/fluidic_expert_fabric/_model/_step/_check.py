@@ -96,7 +96,9 @@ class Check:
         program, sequences, found = parts.program, Sequences(PagePool()), []
         for call in _CALLS:
             count = self._ids[:, call].shape[1]
-            batch, sequences = sequences.extended(self._ids[:, call], self._positions[:, call], None, count)
+            batch, sequences = sequences.extended(
+                self._ids[:, call], self._positions[:, call], [sequences.columns + count], count
+            )
             arena = program.arena(count)
             for view, rows in given.items():
                 arena[view][:, 0] = rows[call]

@@ -12,15 +12,13 @@ from fluidic_expert_fabric._model._install import sharded_layers
 from fluidic_expert_fabric._model._layer import ShardedLayer
 from fluidic_expert_fabric._model._step._check import Check
 from fluidic_expert_fabric._model._step._families import Description, family_of
-from fluidic_expert_fabric._model._step._modules import Snapshot, global_hooks
+from fluidic_expert_fabric._model._step._modules import Snapshot, foreign_code
 from fluidic_expert_fabric._model._step._pages import PagePool
 from fluidic_expert_fabric._model._step._parts import NotCovered
 from pim_moe_core.torch import Program, Ragged
 
 _logger = logging.getLogger("fluidic_expert_fabric")
 _CPU = torch.device("cpu")
-# transformers lets the last of them wrap its own functions.
-_LIBRARIES = "torch", "transformers", "kernels"
 _OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 
 
@@ -28,7 +26,6 @@ class PreparedStep(NamedTuple):
     """It is right for as long as the model stays as it is. Call it inside a serving call."""
 
     program: Program
-    windows: list[int | None]
     layers: list[ShardedLayer]
 
     def __call__(self, batch: Ragged, pool: PagePool) -> Tensor:
@@ -42,52 +39,73 @@ class PreparedStep(NamedTuple):
         return self.program.run(batch, pools, self.layers[0].fabric.exchange.relay())
 
 
+class _Refusal(NamedTuple):
+    """It stands until the model or a weight changes."""
+
+    reason: str
+    weights: list[Tensor]
+    states: list[tuple[int, int]]
+
+
 class NativeStep:
     """Follows one model. Whenever that has changed, it is described and checked again."""
 
     def __init__(self, model: Any, fabric: Fabric) -> None:
         self._model, self._fabric, self._lock = model, fabric, threading.RLock()
-        # The model as it was last checked, and its step or why it has failed.
-        self._checked: tuple[Snapshot, PreparedStep | str] | None = None
+        self._known: tuple[Snapshot, PreparedStep | _Refusal] | None = None
+        # Of the model as it last passed the check, so that a hook which comes and goes costs no new one.
+        self._passed: int | None = None
+        self._has_warned = False
 
     def current(self) -> PreparedStep:
         """Raises NotCovered if there is none."""
-        known = self._checked
-        if known is None or not (known[0].holds() and (isinstance(known[1], str) or known[1].program.is_current())):
+        if (found := self._still_right()) is None:
             with self._lock:
-                known = self._follow_model()
-        if isinstance(known[1], str):
-            raise NotCovered(known[1])
-        return known[1]
+                found = self._still_right() or self._follow_model()
+        if isinstance(found, _Refusal):
+            raise NotCovered(found.reason)
+        return found
 
-    def _follow_model(self) -> tuple[Snapshot, PreparedStep | str]:
-        known = self._checked
-        is_checked = known is not None and isinstance(known[1], PreparedStep) and known[0].holds()
-        if known is not None and isinstance(known[1], PreparedStep) and not known[1].program.is_current():
-            self._checked = None  # it would keep the weights' old memory alive
+    def _still_right(self) -> PreparedStep | _Refusal | None:
+        if (known := self._known) is None or not known[0].holds():
+            return None
+        found = known[1]
+        is_right = _states(found.weights) == found.states if isinstance(found, _Refusal) else found.program.is_current()
+        return found if is_right else None
+
+    def _follow_model(self) -> PreparedStep | _Refusal:
+        self._known = None  # it keeps old weights alive
         family_of(self._model)
         self._refuse_settings()
-        self._refuse_foreign_code()
-        snapshot = Snapshot(self._model)
-        self._checked = snapshot, self._prepare(is_checked)
-        return self._checked
-
-    def _prepare(self, is_checked: bool) -> PreparedStep | str:
+        snapshot, found = Snapshot(self._model), None
         try:
-            description = Description(self._model)
-            program = description.whole()
+            found = self._prepare(snapshot.fingerprint())
         except (NotCovered, ValueError) as error:
-            raise NotCovered(str(error).rstrip(".")) from None
+            reason = str(error).rstrip(".")
         except (AttributeError, TypeError) as error:
-            raise NotCovered(f"its modules are not as described ({error})") from None
+            reason = f"its modules are not as described ({error})"
+        weights = [each for each in self._model.parameters() if type(each) is nn.Parameter]
+        self._known = known = snapshot, found or _Refusal(reason, weights, _states(weights))
+        return known[1]
+
+    def _prepare(self, fingerprint: int) -> PreparedStep:
+        if reason := foreign_code(self._model):
+            raise NotCovered(reason)
+        program = (description := Description(self._model)).whole()
+        if fingerprint != self._passed:
+            self._check(description)
+            self._passed = fingerprint
+        return PreparedStep(program, list(sharded_layers(self._model)))
+
+    def _check(self, description: Description) -> None:
         try:
-            if not is_checked:
-                Check(description).run()
+            Check(description).run()
         except Exception as error:
             reason = str(error) if isinstance(error, NotCovered) else f"its check has failed ({error!r})"
-            _logger.warning("The model runs on transformers' own code, which is slower, because %s.", reason)
-            return reason
-        return PreparedStep(program, description.windows, list(sharded_layers(self._model)))
+            if not self._has_warned:
+                _logger.warning("The model runs on transformers' own code, which is slower, because %s.", reason)
+            self._has_warned = True
+            raise NotCovered(reason) from None
 
     def _refuse_settings(self) -> None:
         config, fabric = self._model.config, self._fabric
@@ -101,23 +119,7 @@ class NativeStep:
             if bool(getattr(config, name, usual)) != usual:
                 raise NotCovered(f"its config has {name}={getattr(config, name)}")
 
-    def _refuse_foreign_code(self) -> None:
-        """Whatever it computes, it may also do something else, such as recording."""
-        if any(global_hooks()):
-            raise NotCovered("there is a hook on all modules")
-        for name, module in self._model.named_modules():
-            kind, name, forward = type(module), name or "the model", vars(module).get("forward")
-            if module.training and kind not in (nn.Linear, nn.Embedding):  # as a resized one is
-                raise NotCovered(f"{name} is in training mode")
-            if kind.__module__.startswith("peft."):
-                raise NotCovered(f"{name} has an adapter")
-            if getattr(kind.forward, "__globals__", {}).get("__name__", "").partition(".")[0] not in _LIBRARIES:
-                raise NotCovered(f"{name} is a {kind.__name__} whose forward is not transformers' own")
-            if module is self._model:
-                continue  # what surrounds its forward still runs
-            if not (forward is None or isinstance(forward, ShardedLayer) or getattr(forward, "is_plain", False)):
-                raise NotCovered(f"{name} has a forward of its own")
-            hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-            # transformers leaves its own in place, and they do nothing unless a call asks for their outputs.
-            if any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks):
-                raise NotCovered(f"{name} has a hook")
+
+def _states(weights: list[Tensor]) -> list[tuple[int, int]]:
+    """A change that this misses only keeps the model on its own code."""
+    return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights]

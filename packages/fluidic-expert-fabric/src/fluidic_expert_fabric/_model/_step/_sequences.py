@@ -1,4 +1,4 @@
-"""A padded batch of transformers, kept as ragged sequences in a pool."""
+"""A batch of transformers that is padded on the left, kept as ragged sequences in a pool."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -17,53 +17,47 @@ class Sequences(NamedTuple):
     Attributes:
         tables: each sequence's pages, perhaps with spare ones.
         lengths: each sequence's tokens, without padding.
-        columns: the batch's length, with padding.
-        mask: [sequences, columns] bool, or None if there is no padding. Padding is in no page.
+        columns: the batch's length, with padding, which is in no page.
     """
 
     pool: PagePool
     tables: Sequence[list[int]] = ()
     lengths: Sequence[int] = ()
     columns: int = 0
-    mask: Tensor | None = None
 
-    def extended(self, ids: Tensor, positions: Tensor, mask: Tensor | None, logits: int) -> tuple[Ragged, Self]:
+    def extended(self, ids: Tensor, positions: Tensor, lengths: Sequence[int], logits: int) -> tuple[Ragged, Self]:
         """The step for ids and positions [sequences, N], and the sequences once it has run.
 
         Args:
-            mask: of all columns. The last `logits` of them, whose logits are wanted, have no padding.
+            lengths: the sequences' new ones. Each gains at least its last `logits` columns, whose logits are wanted.
         """
         count, new = ids.shape
-        if mask is None:
-            counts, ids, positions = [new] * count, ids.reshape(-1), positions.reshape(-1)
+        tables, before = self.tables or [[] for _ in lengths], self.lengths or [0] * count
+        counts = [length - old for old, length in zip(before, lengths, strict=True)]
+        if min(counts) == new:
+            ids, positions = ids.reshape(-1), positions.reshape(-1)
         else:
-            present = mask[:, -new:]
-            counts, ids, positions = present.sum(1).tolist(), ids[present], positions[present]
-        tables, before = self.tables or [[] for _ in counts], self.lengths or [0] * count
-        lengths = [old + more for old, more in zip(before, counts, strict=True)]
+            present = torch.arange(new, 0, -1, device=ids.device) <= ids.new_tensor(counts)[:, None]
+            ids, positions = ids[present], positions[present]
         self._make_room(tables, before, lengths)
         starts, table = np.cumsum([0, *counts], dtype=np.int32), np.zeros((count, max(map(len, tables))), np.int32)
         for row, pages in zip(table, tables, strict=True):
             row[: len(pages)] = pages
         arrays = starts, np.array(lengths, np.int32), table, (starts[1:, None] + np.arange(-logits, 0)).ravel()
         batch = Ragged(ids.long(), positions.long(), *map(torch.from_numpy, arrays))
-        return batch, type(self)(self.pool, tables, lengths, self.columns + new, mask)
+        return batch, type(self)(self.pool, tables, lengths, self.columns + new)
 
     def selected(self, rows: Sequence[int]) -> Self:
         """These sequences. One that is named twice shares its pages."""
         tables = [list(self.tables[row]) for row in rows]
         self.pool.hold(page for pages in tables for page in pages)
-        mask = None if self.mask is None else self.mask[list(rows)]
-        return self._replace(tables=tables, lengths=[self.lengths[row] for row in rows], mask=mask)
+        return self._replace(tables=tables, lengths=[self.lengths[row] for row in rows])
 
     def release(self) -> None:
         self.pool.release(page for pages in self.tables for page in pages)
 
     def cropped(self, columns: int) -> Self:
-        if self.mask is None:
-            return self._replace(lengths=[columns] * len(self.lengths), columns=columns)
-        mask = self.mask[:, :columns]
-        return self._replace(lengths=mask.sum(1).tolist(), columns=columns, mask=mask)
+        return self._replace(lengths=[max(0, each - self.columns + columns) for each in self.lengths], columns=columns)
 
     def padded(self, layer: int) -> tuple[Tensor, Tensor]:
         """The keys and the values [sequences, heads, columns, width], with zeros for padding."""
@@ -72,13 +66,7 @@ class Sequences(NamedTuple):
         return keys, values
 
     def _pad(self, rows: Sequence[Tensor]) -> Tensor:
-        if self.mask is None:
-            return torch.stack(list(rows))
-        heads, _, width = rows[0].shape
-        padded = rows[0].new_zeros(len(rows), heads, self.columns, width)
-        for whole, own, present in zip(padded, rows, self.mask, strict=True):
-            whole[:, present] = own
-        return padded
+        return torch.stack([torch.nn.functional.pad(own, (0, 0, self.columns - own.shape[1], 0)) for own in rows])
 
     def _make_room(self, tables: Sequence[list[int]], before: Sequence[int], lengths: Sequence[int]) -> None:
         """Afterwards each sequence alone holds the pages that it is about to write. That changes none of its tokens."""

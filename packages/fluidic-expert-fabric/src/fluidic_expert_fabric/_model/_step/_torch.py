@@ -38,7 +38,7 @@ class TorchStep:
         batch.sizes()
         if not self._snapshot.holds():
             self._follow_model()
-        pages, device = _Pages(batch, pool, self.windows), self._model.device
+        pages, device = _Pages(batch, pool, self._windows), self._model.device
         ids, positions, rows = (each.to(device) for each in (batch.ids[None], batch.positions[None], batch.logit_rows))
         with torch.no_grad():
             output = self._twin.forward(ids, position_ids=positions, cache=pages, logits_to_keep=rows, pages=pages)
@@ -49,7 +49,7 @@ class TorchStep:
         # A config chooses the attention, and the model's own may be in use by other threads and models.
         snapshot, config = Snapshot(self._model), copy.deepcopy(self._model.config)
         config._attn_implementation, config.return_dict = _ATTENTION, True
-        self.windows, self._twin, self._snapshot = windows_of(config), twin_of(self._model, config), snapshot
+        self._windows, self._twin, self._snapshot = windows_of(config), twin_of(self._model, config), snapshot
 
 
 class _Pages:
