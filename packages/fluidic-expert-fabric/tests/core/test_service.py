@@ -262,6 +262,25 @@ def test_a_worker_can_tell_that_nobody_is_left_and_sleeps_if_it_does_not_ask(ran
         assert serves in ((1, 2) if ranks == 2 else (2,)) and sleeps
 
 
+def sleep_through_a_call(rank):
+    with open_fabric() as fabric:
+        pids = fabric.exchange.gather(os.getpid())
+        fabric.serve()
+        if rank == 0:
+            worker = psutil.Process(pids[1])
+            time.sleep(0.5)  # so that it has most likely voted, and the call needs nothing more of it
+            worker.suspend()
+            threading.Timer(1, worker.resume).start()
+            with fabric.serving():
+                pass
+            return None
+        return fabric.serve(), fabric.serve()
+
+
+def test_a_worker_knows_of_a_call_that_sent_it_no_rows():
+    assert on_ranks(3, sleep_through_a_call) == [None, (True, False), (True, False)]
+
+
 def uneven_calls(rank):
     open_fabric().close()  # so that a slow start does not count against the short deadline
     with open_fabric(step_timeout=1, replicas=2) as fabric, torch.no_grad():

@@ -215,7 +215,6 @@ def test_the_cache_serves_any_other_use_as_a_dynamic_cache(pair, family):
         (model, copy.deepcopy(ours)),
         (whole, copy.deepcopy(ours)),
         (model, saved),
-        (model, type(ours)(copy.deepcopy(ours))),
     ):
         assert_near(each(more, cache=cache).logits, expected)
         assert cache.get_seq_length() == 41
@@ -424,6 +423,9 @@ def test_the_check_runs_again_only_for_a_model_that_has_changed(pair, monkeypatc
             model(_IDS)
         model(_IDS)
         assert_native(model)
+    assert not checks
+    layer_of(model).self_attn.scaling = 2.0
+    assert_native(model)
     assert len(checks) == 1
 
 

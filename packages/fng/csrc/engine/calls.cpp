@@ -213,6 +213,8 @@ bool Engine::serve(const std::function<void()>& first) {
   const bool resumes = std::max(goal_, next_goal_) == Goal::kServe;
   if (!resumes) take_up(visit);
   liveness_.check();
+  // As in any serving call, its requests must come after the end of a span in step.
+  if (!resumes && first) pursue(visit);
   prepare(visit.turn);
   if (!resumes && first) first();
   if (!resumes) aim_at(Goal::kServe);

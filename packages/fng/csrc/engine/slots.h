@@ -54,14 +54,23 @@ class Slots {
 
   // A rank that makes requests changes this now and then, also for the ranks that get none of them.
   void post_progress(int peer, uint64_t value) {
-    grid_.signal_at(peer, at(grid_.rank(), kRequest) + offsetof(Line, progress), value);
+    grid_.signal_at(peer, at(grid_.rank(), kRequest) + offsetof(Line, news), value);
   }
 
   uint64_t progress_of_all() const {
     uint64_t sum = 0;
     for (int peer = 0; peer < grid_.ranks(); ++peer)
-      sum += grid_.heap().load(at(peer, kRequest) + offsetof(Line, progress));
+      sum += grid_.heap().load(at(peer, kRequest) + offsetof(Line, news));
     return sum;
+  }
+
+  // A rank that is in `serve` may sleep through the votes on a call, so the first call since the last one says so here.
+  void post_call(int peer, uint64_t span) {
+    grid_.signal_at(peer, at(grid_.rank(), kAnswer) + offsetof(Line, news), span);
+  }
+
+  bool has_called_since(int peer, uint64_t span) const {
+    return grid_.heap().load(at(peer, kAnswer) + offsetof(Line, news)) >= span;
   }
 
   void post_stamp(int peer, size_t index, uint64_t stamp) {
@@ -80,7 +89,7 @@ class Slots {
   struct alignas(kLine) Line {
     Letter letter;
     uint64_t signal;
-    uint64_t progress;
+    uint64_t news;  // beside requests the progress, and beside answers the span of a call
   };
   struct Lines {
     Line ways[2];

@@ -165,6 +165,8 @@ void Engine::step() {
     post_stamps();
     if (is_in_step()) return exchange_->end_step();
     const uint64_t last = spans_.span() | Spans::kLast;
+    for (int peer = 0; peer < ranks_ && goal_ < Goal::kServe && (spans_.span() & Spans::kLast) == 0; ++peer)
+      slots_.post_call(peer, spans_.span());
     // A service is the span before the last, which no call reaches.
     const uint64_t votes[] = {0, spans_.span(), last - 2, last, Spans::kDone};
     spans_.vote(votes[static_cast<int>(goal_)]);
@@ -173,6 +175,8 @@ void Engine::step() {
   }
   // Any span but the first since the last `serve` follows some rank's call.
   had_work_ |= (spans_.span() & Spans::kLast) > 0;
+  for (int peer = 0; peer < ranks_ && goal_ == Goal::kServe; ++peer)
+    had_work_ |= slots_.has_called_since(peer, spans_.span() & ~Spans::kLast);
   spans_.advance();
   if (spans_.voted()) return;
   cast_ = false;
