@@ -107,26 +107,30 @@ Team Job::cut_blocks_for(int threads) {
   return Team(threads, rounded, inputs);
 }
 
-// The width of tiles with which the last thread ends soonest. Narrower ones than kTileColumns help if there are few.
+// The width of tiles with which the last thread ends soonest. Narrow ones help if there are few.
 int Job::even_columns(int threads) const {
-  constexpr int kStep = 32, kOverhead = 4;
+  constexpr int kStep = 32, kOverhead = 8;
   const auto time = [&](int columns) {
     int64_t tiles = 0;
-    for (const Block& block : memory_.blocks) tiles += divide_up(block.first->outputs, columns);
+    for (const Block& block : memory_.blocks) {
+      if (columns > most_columns(*block.first, block)) return INT64_MAX;
+      tiles += divide_up(block.first->outputs, columns);
+    }
     return divide_up(tiles, threads) * (columns + kOverhead);
   };
-  return std::ranges::min({kTileColumns, 2 * kStep, kStep}, {}, time);
+  return std::ranges::min({8 * kStep, 6 * kStep, 4 * kStep, kTileColumns, 2 * kStep, kStep}, {}, time);
 }
 
 // With 0 for `wanted`, a matrix's columns are all of its outputs. The tiles are made even for `threads`.
 void Job::cut_tiles(int64_t wanted, int least_tiles, int threads) {
   memory_.tiles.clear();
-  const int even = threads > 1 ? even_columns(threads) : kTileColumns;
+  const int even = wanted ? 0 : even_columns(threads);
   for (Block& block : memory_.blocks) {
     const int64_t columns = wanted ? wanted : block.first->outputs;
-    const int step = block.first->transposed
-                         ? tile_columns(*block.first, block, columns, divide_up(least_tiles, memory_.blocks.size()))
-                         : even;
+    // Narrow tiles cost transposed weights their long runs, and cost others little.
+    const bool transposed = block.first->transposed;
+    const int64_t share = divide_up(least_tiles * (transposed ? 1 : 4), memory_.blocks.size());
+    const int step = wanted || transposed ? tile_columns(*block.first, block, columns, share) : even;
     block.first_tile = memory_.tiles.size();
     for (int64_t column = 0; column < columns; column += step)
       memory_.tiles.push_back({&block, column, int(std::min<int64_t>(step, columns - column))});
@@ -166,11 +170,17 @@ int64_t Job::rounded_floats(const Banks* banks, int rows) const {
   return divide_up(banks->inputs * columns * kernels_.element_bytes, sizeof(float));
 }
 
+// A single row reads its weights in several runs at once, each of which is longer in a wider tile.
+int Job::most_columns(const Banks& banks, const Block& block) const {
+  constexpr int kSingleRowColumns = 6 * kTileColumns;
+  if (block.rows == 1 && !banks.transposed && &banks.stored == &kernels_) return kSingleRowColumns;
+  return std::min(plain_method(banks).tile_stride(block.rows), is_rounded(&banks) ? kWideColumns : kMostColumns);
+}
+
 // The width that cuts `columns` into tiles of about one size.
 int Job::tile_columns(const Banks& banks, const Block& block, int64_t columns, int64_t least_tiles) const {
-  const int most =
-      std::min(plain_method(banks).tile_stride(block.rows), is_rounded(&banks) ? kWideColumns : kMostColumns);
-  return divide_up(divide_up(columns, std::max(divide_up(columns, most), least_tiles)), kTileColumns) * kTileColumns;
+  const int64_t tiles = std::max(divide_up(columns, most_columns(banks, block)), least_tiles);
+  return divide_up(divide_up(columns, tiles), kTileColumns) * kTileColumns;
 }
 
 bool Job::has_inputs(const Worker& worker, const Block& block) const {

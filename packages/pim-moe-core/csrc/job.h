@@ -180,6 +180,7 @@ class Job {
   int64_t cut_waves(int threads);
   int most_packed_rows(const Banks& banks) const;
   int64_t rounded_floats(const Banks* banks, int rows) const;
+  int most_columns(const Banks& banks, const Block& block) const;
   int tile_columns(const Banks& banks, const Block& block, int64_t columns, int64_t least_tiles) const;
   Weights round(Worker& worker, const Banks& banks, Weights weights) const;
   void multiply_packed(Worker& worker, float* out, Packed inputs, const Banks& banks, Tile tile,

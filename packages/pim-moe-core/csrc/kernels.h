@@ -9,7 +9,7 @@ enum class DType { kFloat32, kBFloat16, kFloat16 };
 
 // A block is up to kBlockRows rows of one expert. A tile is a block's fp32 results for a run of outputs,
 // row-major. Its stride is a multiple of kTileColumns: just that for row-major weights, and for transposed
-// ones kWideColumns, or with few rows up to kMostColumns.
+// ones kWideColumns, or with few rows up to kMostColumns. A single row may always have kMostColumns.
 constexpr int kBlockRows = 144;
 constexpr int kTileColumns = 96, kWideColumns = 2 * kTileColumns, kMostColumns = 32 * kTileColumns;
 constexpr int kTileFloats = kBlockRows * kWideColumns;

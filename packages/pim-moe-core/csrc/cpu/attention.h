@@ -131,10 +131,10 @@ struct Attender {
         for (int token = 0; token < run.count; token += Dots::kColumns) {
           const Element* four[Dots::kColumns];
           for (int i = 0; i < Dots::kColumns; ++i) four[i] = run.rows + smaller(token + i, run.count - 1) * task.width;
-          const char* ahead = run.ahead;
+          typename Dots::Ahead ahead{run.ahead, depth * int64_t{sizeof(Element)}, pace};
           for_each_pass([&](int row, int count) {
-            ahead = Dots::dots_for(count, scores + row * kTileColumns + token, queries + row * stride, four, depth,
-                                   ahead, pace);
+            ahead.at = Dots::dots_for(count, scores + row * kTileColumns + token, 1, queries + row * stride, four,
+                                      depth, ahead);
           });
           run.ahead += Dots::kColumns * depth * sizeof(Element);
         }

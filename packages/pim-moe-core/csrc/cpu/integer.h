@@ -162,14 +162,20 @@ struct IntoDot {
   }
 };
 
+// For one row, the lanes' columns lie far apart, so that the weights are read as long runs, as in stream.h.
 template <class F>
 void multiply_integers(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
+  constexpr int kLead = 512;
   const auto* start = static_cast<const uint8_t*>(weights.at);
-  const int whole = block.rows == 1 && block.depth % F::kWeights == 0 ? weights.columns / kLanes * kLanes : 0;
-  Fetching<4> ahead;
-  const int window = ahead.window(weights, kLanes);
-  for (int column = 0; column < whole; column += kLanes) {
-    ahead.turn(weights, column, window);
+  const int spacing = block.rows == 1 && block.depth % F::kWeights == 0 ? weights.columns / kLanes : 0;
+  const int whole = spacing * kLanes;
+  const int64_t apart = spacing * weights.stride;
+  for (int column = 0; column < spacing; ++column) {
+    const int64_t lead = column * weights.stride + kLead;
+    const bool goes_on = column + 1 < spacing && lead + weights.stride / 2 < apart;
+    const int64_t beyond = kLead > weights.stride && lead > apart ? lead - apart : 0;
+    Fetching<kLanes, 3> ahead{static_cast<const char*>(goes_on ? weights.at : weights.next) + (goes_on ? lead : beyond),
+                              apart};
     Vec total{}, offsets{};
     const auto add = [&](Blocks in, int piece, uint64_t first) __attribute__((always_inline)) {
       IntoDot<F> out;
@@ -177,9 +183,9 @@ void multiply_integers(const Unpacker& format, float* tile, Packed block, Weight
       F::unpack(in, out, piece);
       total = out.total, offsets = out.offsets;
     };
-    for_each_piece<F>(start + column * weights.stride, weights.stride, block.depth / F::kWeights, weights.detail, ahead,
-                      2, add);
-    store(tile + column, total - offsets * float(F::kZero ? F::kZero : 1));
+    for_each_piece<F>(start + column * weights.stride, apart, block.depth / F::kWeights, weights.detail, ahead, 2, add);
+    const Vec results = total - offsets * float(F::kZero ? F::kZero : 1);
+    for (int lane = 0; lane < kLanes; ++lane) tile[lane * spacing + column] = results[lane];
   }
   weights.at = start + whole * weights.stride, weights.columns -= whole;
   Integers<F::kGroup, kRunOf<F>, F::kZero == 0>::multiply(format, tile + whole, block, weights, work);

@@ -25,10 +25,17 @@ struct Stream {
     }
   }
 
-  // `Rows` rows times four columns. Each cache line moves the prefetch on by `pace` bytes, which it returns.
+  // What is fetched meanwhile: four runs, `apart` bytes from each other, which each cache line moves on by `pace`.
+  struct Ahead {
+    const char* at;
+    int64_t apart;
+    int pace;
+  };
+
+  // `Rows` rows times four columns, whose results lie `spacing` apart. Returns where the prefetch has got to.
   template <int Rows>
-  static const char* dots(float* out, const float* x, const Element* const (&weights)[kColumns], int64_t depth,
-                          const char* ahead, int pace) {
+  static const char* dots(float* out, int spacing, const float* x, const Element* const (&weights)[kColumns],
+                          int64_t depth, Ahead ahead) {
     const int64_t stride = words_for<F>(depth);
     Vec sums[Rows][kColumns] = {};
     const auto step = [&](auto weight) __attribute__((always_inline)) {
@@ -53,17 +60,21 @@ struct Stream {
     for (int64_t k = 0; k < whole; k += kStep<F>) {
       if (k % kLine == 0) {
         PIM_UNROLL
-        for (int column = 0; column < kColumns; ++column) __builtin_prefetch(ahead + column * depth * sizeof(Element));
-        ahead += pace;
+        for (int column = 0; column < kColumns; ++column) __builtin_prefetch(ahead.at + column * ahead.apart);
+        ahead.at += ahead.pace;
       }
       step([&](int column) { return F::words(weights[column] + k); });
     }
     if (whole < depth) step([&](int column) { return ragged[column]; });
 
     PIM_UNROLL
-    for (int row = 0; row < Rows; ++row)
-      store_sums(out + row * kTileColumns, sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
-    return ahead;
+    for (int row = 0; row < Rows; ++row) {
+      float four[kColumns];
+      store_sums(four, sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
+      PIM_UNROLL
+      for (int column = 0; column < kColumns; ++column) out[row * kTileColumns + column * spacing] = four[column];
+    }
+    return ahead.at;
   }
 
   template <int Rows = kRows, class... Args>
@@ -73,20 +84,23 @@ struct Stream {
     return dots<Rows>(args...);
   }
 
+  // The four columns are a quarter of the tile apart, so that the weights are read as four long runs. The CPU's own
+  // prefetcher follows those, and gives up on short neighbours that share a page: that halves the speed.
   static void multiply(float* tile, Packed block, const Element* weights, int columns, const void* next) {
-    const int64_t depth = block.depth;
-    const int passes = (block.rows + kRows - 1) / kRows;
-    const int pace = (64 + passes - 1) / passes;
-    for (int column = 0; column < columns; column += kColumns) {
+    constexpr int kLead = 512;
+    const int64_t depth = block.depth, row_bytes = depth * sizeof(Element);
+    const int passes = (block.rows + kRows - 1) / kRows, spacing = (columns + kColumns - 1) / kColumns;
+    for (int column = 0; column < spacing; ++column) {
       const Element* four[kColumns];
-      for (int i = 0; i < kColumns; ++i) four[i] = weights + smaller(column + i, columns - 1) * depth;
-      // The next four columns are fetched evenly over all the passes. Side by side, since one run alone is slower.
-      const char* ahead =
-          static_cast<const char*>(column + kColumns < columns ? weights + (column + kColumns) * depth : next);
+      for (int i = 0; i < kColumns; ++i) four[i] = weights + smaller(column + i * spacing, columns - 1) * depth;
+      // Several passes fetch the next four columns evenly, and a single one stays just ahead of itself.
+      const char* later = reinterpret_cast<const char*>(four[0]) + (passes > 1 ? row_bytes : kLead);
+      Ahead ahead{column + 1 < spacing ? later : static_cast<const char*>(next), spacing * row_bytes,
+                  (64 + passes - 1) / passes};
       for (int pass = 0, row = 0; pass < passes; ++pass) {
         const int rows = (block.rows - row) / (passes - pass);
-        ahead = dots_for(rows, tile + row * kTileColumns + column, block.words + row * words_for<F>(depth), four, depth,
-                         ahead, pace);
+        ahead.at = dots_for(rows, tile + row * kTileColumns + column, spacing, block.words + row * words_for<F>(depth),
+                            four, depth, ahead);
         row += rows;
       }
     }

@@ -173,7 +173,7 @@ struct IntoSlab {
 
 // Walks over the rows that come later. It must go on both while a slab is unpacked and while it is used, since a
 // burst of requests would fill the queue and then leave the memory idle.
-template <int Runs>  // side by side, since one run alone is slower
+template <int Runs, int Locality = 2>  // side by side, since one run alone is slower
 struct Fetching {
   static constexpr int kRuns = Runs;
   const char* at = nullptr;
@@ -198,7 +198,7 @@ struct Fetching {
   PIM_INLINE void step(int bytes) {
     for (int line = 0; line < bytes; line += 64) {
       PIM_UNROLL
-      for (int run = 0; run < kRuns; ++run) __builtin_prefetch(at + line + run * apart, 0, 2);
+      for (int run = 0; run < kRuns; ++run) __builtin_prefetch(at + line + run * apart, 0, Locality);
     }
     at += bytes;
   }

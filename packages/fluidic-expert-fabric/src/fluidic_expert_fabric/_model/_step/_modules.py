@@ -3,13 +3,12 @@
 import copy
 import functools
 import inspect
-import itertools
-import operator
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch._C._dynamo.guards import dict_version
 from transformers import PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -33,32 +32,33 @@ class Snapshot:
         self._classes = list(dict.fromkeys(self._types))
         configs = {id(each): each for module in self._modules if (each := vars(module).get("config")) is not None}
         packed = [weight for weight in model.parameters() if isinstance(weight, PackedWeight)]
-        self._dicts: list[Any] = [
+        dicts: list[Any] = [
             *map(vars, (*self._modules, *configs.values(), *packed, *_sources(self._classes))),
             *(vars(module)[name] for module in self._modules for name in _INNER),
             *_global_hooks(),
         ]
-        self._sizes, self._values = list(map(len, self._dicts)), list(self._all_values())
+        self._empty, self._full = [each for each in dicts if not each], list(filter(None, dicts))
+        self._versions, self._code = list(map(dict_version, self._full)), self._functions()
         self._settings = [each for each in vars(self._config).values() if isinstance(each, list | dict)]
         self._settings_then = copy.deepcopy(self._settings)
 
     def holds(self) -> bool:
-        try:
-            return (
-                list(map(len, self._dicts)) == self._sizes
-                and all(map(operator.is_, self._all_values(), self._values))
-                and list(map(type, self._modules)) == self._types
-                and self._settings == self._settings_then
-            )
-        except RuntimeError:  # another thread is changing one
-            return False
+        """It runs before every token, where comparing the dicts' values would take a tenth of Granite's time."""
+        return (
+            not any(self._empty)
+            and list(map(dict_version, self._full)) == self._versions
+            and list(map(type, self._modules)) == self._types
+            and self._functions() == self._code
+            and self._settings == self._settings_then
+        )
 
     def fingerprint(self) -> int:
-        """It keeps nothing alive, so in rare cases another model has the same."""
-        return hash((*map(id, self._values), repr(self._settings_then)))
+        """It is the same again once a change is undone. It keeps nothing alive, so a rare change may not show."""
+        values = (value for each in self._full for value in list(each.values()))
+        return hash((*map(id, values), *map(id, self._code), repr(self._settings_then)))
 
-    def _all_values(self) -> Iterator[Any]:
-        return itertools.chain(*map(dict.values, self._dicts), _methods(self._classes), _attention(self._config))
+    def _functions(self) -> list[Any]:
+        return [*_methods(self._classes), *_attention(self._config)]
 
 
 def foreign_code(model: Any) -> str | None:
