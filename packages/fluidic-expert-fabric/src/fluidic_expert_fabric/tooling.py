@@ -1,12 +1,13 @@
 """What the `fluidic` command needs beyond the manual, to plan, measure and damage a model. It may change."""
 
+import copy
 from typing import Any
 
 from torch import nn
 
 from fluidic_expert_fabric._experts import ExpertStore
 from fluidic_expert_fabric._hf import ModelSizes, model_sizes
-from fluidic_expert_fabric._model import fabric_of, restore, sharded_layers, twin_of
+from fluidic_expert_fabric._model import fabric_of, restore, sharded_layers
 from fluidic_expert_fabric._recovery import recovery_of
 
 __all__ = ["ModelSizes", "expert_stores", "model_sizes", "set_scrubbing", "unpatched_copy"]
@@ -28,7 +29,7 @@ def set_scrubbing(model: nn.Module, running: bool) -> None:
 
 def unpatched_copy(module: nn.Module) -> Any:
     """Modules on the very same weights, which run transformers' own code on this rank's experts."""
-    twin = twin_of(module)
-    for part in twin.modules():
-        restore(part)
+    twin = copy.copy(module)
+    restore(twin)
+    twin._modules = {name: unpatched_copy(child) for name, child in module.named_children()}
     return twin

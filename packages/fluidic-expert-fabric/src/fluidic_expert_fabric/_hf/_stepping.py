@@ -86,11 +86,10 @@ class Stepper:
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         if type(cache) is PagedCache:
             _refuse_shown_padding(cache, kwargs.get("attention_mask", args[1] if len(args) > 1 else None))
-        self._latest = (
-            None if serves and not torch.is_grad_enabled() else "the latest call had gradients on, or trained"
-        )
-        if self._latest:
+        if not serves or torch.is_grad_enabled():
+            self._latest = "the latest call had gradients on, or trained"
             return None
+        self._latest = None
         try:
             step = self._step()
         except NotCovered:

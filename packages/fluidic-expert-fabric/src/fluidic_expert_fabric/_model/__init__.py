@@ -18,7 +18,6 @@ from fluidic_expert_fabric._model._step import (
     PagedCache,
     PagePool,
     TorchStep,
-    twin_of,
 )
 
 __all__ = [
@@ -40,7 +39,6 @@ __all__ = [
     "restore",
     "samples_of",
     "sharded_layers",
-    "twin_of",
     "unpatch_model",
     "watch_of",
 ]
