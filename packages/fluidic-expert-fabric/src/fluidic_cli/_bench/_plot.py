@@ -27,6 +27,8 @@ def draw(machine: dict[str, Any], speeds: list[Speed], path: str) -> None:
     axes.set(xscale="log", xlabel="times faster than the peer", ylim=(len(rows), -1))
     axes.set_xlim(right=1.5 * max((each.ratio for each in rows), default=1))
     axes.xaxis.set_major_formatter("{x:g}")
+    # A range under a decade has no major tick but its first.
+    axes.xaxis.set_minor_formatter("{x:g}" if axes.get_xlim()[1] < 10 else "")
     axes.set_title(f"{machine['cpu']}, {machine['cores']} cores, {machine['path']}", parse_math=False)
     figure.legend(loc="outside lower right")
     save(figure, path)
