@@ -103,7 +103,7 @@ def test_no_native_folder_includes_one_above_it():
     [
         (faults_between_packages, "fng._grid", "import pim_moe_core", "above it"),
         (faults_between_packages, "fluidic_cli._plan", f"from {TOP}._core import Fabric", "private"),
-        (faults_between_packages, "pim_moe_core._paths", "from fng.local import free_port", "private"),
+        (faults_between_packages, "pim_moe_core._paths", "from fng.local import store_variable", "private"),
         (faults_between_folders, f"{TOP}._core._new", f"def f():\n from {TOP}._model import patch", "above it"),
         (faults_between_folders, f"{TOP}._core._new", f"import {TOP}", "above it"),
         (faults_between_folders, f"{TOP}._hf._new", f"from {TOP}.tooling import model_sizes", "above it"),

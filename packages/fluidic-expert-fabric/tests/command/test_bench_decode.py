@@ -34,6 +34,7 @@ class InThisProcess:
         return getattr(self.side, method)(*arguments)
 
 
+@pytest.mark.quick
 def test_each_sample_of_decoding_has_the_same_context_and_one_step_for_each_token(tmp_path, monkeypatch):
     tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
     monkeypatch.setattr(_decode, "read_rate", lambda: 1e9)

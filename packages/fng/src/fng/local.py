@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from fng._checks import check_count
 from fng._errors import FabricError, SetupError
 
-__all__ = ["is_loopback", "job_variables", "launched", "report_failure", "run_job"]
+__all__ = ["free_port", "is_loopback", "job_variables", "launched", "report_failure", "run_job", "store_file"]
 
 # The pipe on which a rank tells the process that started it of its error.
 _ERRORS_FD = "FNG_ERRORS_FD"

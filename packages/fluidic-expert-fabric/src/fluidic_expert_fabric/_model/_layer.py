@@ -41,7 +41,7 @@ class ShardedLayer:
     def __init__(self, store: ExpertStore, block: nn.Module, fabric: Fabric, options: Options, watch: Watch) -> None:
         self.store, self.fabric, self.options, self.watch = store, fabric, options, watch
         self.reserves: ReserveBanks | None = None
-        self._block, self._name = block, unwrapped_name(store.name).rpartition(".")[2]
+        self._block, self._child = block, unwrapped_name(store.name).rpartition(".")[2]
         self._layer, self._prepared = fabric.layer_for(self._compute, self), PreparedLayer()
         self._prepared_at: list[int] | None = None
         self.follow_table()
@@ -77,7 +77,7 @@ class ShardedLayer:
     def wrappers(self) -> list[Any]:
         """PEFT's, around the module now. It adds and removes them without telling us."""
         module = self.store.module
-        outermost = self._block._modules.get(self._name, module)
+        outermost = self._block._modules.get(self._child, module)
         return [] if outermost is module else wrappers_from(outermost)
 
     def adopt(self, wrappers: list[Any]) -> None:

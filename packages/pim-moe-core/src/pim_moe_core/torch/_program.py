@@ -35,7 +35,7 @@ class Program:
     def __init__(self) -> None:
         self._path = chosen_path.get()
         self._native = _native.Program(self._path)
-        self._buffers: dict[tuple[str, int, torch.dtype], View] = {}
+        self._views: dict[tuple[str, int, torch.dtype], View] = {}
         self._token_bytes, self._has_kept = 0, False
         self._result = View(-1, 0, torch.float32, 0)
         self._weights: list[Tensor] = []
@@ -45,10 +45,10 @@ class Program:
 
     def buffer(self, name: str, width: int, dtype: torch.dtype = torch.float32) -> View:
         """A row for each token. The same arguments give the same buffer."""
-        if (key := (name, width, dtype)) not in self._buffers:
-            self._buffers[key] = View(self._token_bytes, width, dtype, width)
+        if (key := (name, width, dtype)) not in self._views:
+            self._views[key] = View(self._token_bytes, width, dtype, width)
             self._token_bytes += -(-width * dtype.itemsize // 64) * 64
-        return self._buffers[key]
+        return self._views[key]
 
     def result(self, width: int, dtype: torch.dtype) -> View:
         """What `run` returns: a row for each of the batch's logit rows. It comes after `keep`."""

@@ -27,14 +27,14 @@ class Snapshot:
     """All on which a model's forward depends, but for its weights' values: modules, hooks, settings and code."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._config, self._modules = model.config, list(model.modules())
-        self._types = list(map(type, self._modules))
+        self._config, self._watched = model.config, list(model.modules())
+        self._types = list(map(type, self._watched))
         self._classes = list(dict.fromkeys(self._types))
-        configs = {id(each): each for module in self._modules if (each := vars(module).get("config")) is not None}
+        configs = {id(each): each for module in self._watched if (each := vars(module).get("config")) is not None}
         packed = [weight for weight in model.parameters() if isinstance(weight, PackedWeight)]
         dicts: list[Any] = [
-            *map(vars, (*self._modules, *configs.values(), *packed, *_sources(self._classes))),
-            *(vars(module)[name] for module in self._modules for name in _INNER),
+            *map(vars, (*self._watched, *configs.values(), *packed, *_sources(self._classes))),
+            *(vars(module)[name] for module in self._watched for name in _INNER),
             *_global_hooks(),
         ]
         self._empty, self._full = [each for each in dicts if not each], list(filter(None, dicts))
@@ -47,7 +47,7 @@ class Snapshot:
         return (
             not any(self._empty)
             and list(map(dict_version, self._full)) == self._versions
-            and list(map(type, self._modules)) == self._types
+            and list(map(type, self._watched)) == self._types
             and self._functions() == self._code
             and self._settings == self._settings_then
         )

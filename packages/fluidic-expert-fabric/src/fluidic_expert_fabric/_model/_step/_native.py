@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ _CPU = torch.device("cpu")
 _OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 
 
-class PreparedStep(NamedTuple):
+@dataclass(frozen=True)
+class PreparedStep:
     """It is right for as long as the model stays as it is. Call it inside a serving call."""
 
     program: Program
@@ -84,7 +86,7 @@ class NativeStep:
             reason = str(error).rstrip(".")
         except (AttributeError, TypeError) as error:
             reason = f"its modules are not as described ({error})"
-        weights = [each for each in self._model.parameters() if type(each) is nn.Parameter]
+        weights: list[Tensor] = [each for each in self._model.parameters() if type(each) is nn.Parameter]
         self._known = known = snapshot, found or _Refusal(reason, weights, _states(weights))
         return known[1]
 

@@ -56,7 +56,7 @@ class _Pages:
     """One step's cache. It hands a layer the tokens that its sequences see, end to end."""
 
     def __init__(self, batch: Ragged, pool: PagePool, windows: list[int | None]) -> None:
-        self._pool, self._windows, self._table = pool, windows, batch.block_table.cpu().long()
+        self._page_pool, self._windows, self._table = pool, windows, batch.block_table.cpu().long()
         self._counts, self._ends = batch.query_starts.diff().tolist(), batch.context_lengths.tolist()
         sequences = torch.repeat_interleave(torch.tensor(self._counts, device="cpu"))
         places = torch.cat([torch.arange(end - count, end, device="cpu") for count, end in self._spans()])
@@ -68,11 +68,11 @@ class _Pages:
     def update(self, keys: Tensor, values: Tensor, layer: int, **_: Any) -> tuple[Tensor, Tensor]:
         shape = PageShape(keys.shape[1], keys.shape[3], values.shape[3], keys.dtype)
         pages, rows = (each.to(keys.device) for each in self._new)
-        self._pool.layer(layer, shape, keys.device)[pages, :, rows] = torch.cat((keys[0], values[0]), -1).transpose(
-            0, 1
-        )
+        self._page_pool.layer(layer, shape, keys.device)[pages, :, rows] = torch.cat(
+            (keys[0], values[0]), -1
+        ).transpose(0, 1)
         seen = [
-            self._pool.read(layer, table, self._first_seen(layer, count, end), end)
+            self._page_pool.read(layer, table, self._first_seen(layer, count, end), end)
             for table, (count, end) in zip(self._table, self._spans(), strict=True)
         ]
         keys, values = (torch.cat(each, 1)[None] for each in zip(*seen, strict=True))
