@@ -3,6 +3,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import fluidic_expert_fabric as fef
+
+NATIVE = "deepseek_v3", "gpt_oss", "granitemoe", "mixtral", "qwen3_moe"
 _COMMON = {
     "vocab_size": 128, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 4,
     "num_key_value_heads": 4, "num_experts_per_tok": 2, "initializer_range": 0.2, "eos_token_id": None,
@@ -43,6 +46,11 @@ def assert_same_model(model, whole, rank):
             logits = model(prompt).logits.detach()
         torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
     assert_generates_alike(model, whole, rank)
+
+
+def assert_native_if_covered(model):
+    stats = fef.stats(model)
+    assert stats.native == (model.config.model_type in NATIVE), stats.why_not_native
 
 
 def assert_generates_alike(model, whole, seed, **settings):

@@ -13,13 +13,14 @@ from fp8_files import FILE, publish
 from jobs import on_ranks
 from packed_files import formats_in
 from saved import assert_holds_its_share, assert_identical, edit_json
-from tiny_models import assert_same_model
+from tiny_models import assert_native_if_covered, assert_same_model
 
 
 def load_and_compare(rank, folder, reference):
     model, report = fef.from_pretrained(folder / "fp8", device="cpu", step_timeout=60, output_loading_info=True)
     assert not any(report.values())
     assert model.dtype == torch.bfloat16
+    assert_native_if_covered(model)
     assert_holds_its_share(model, AutoModelForCausalLM.from_pretrained(folder / "plain", dtype=torch.bfloat16))
     fef.close(model)
 

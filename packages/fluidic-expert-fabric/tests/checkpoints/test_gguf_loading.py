@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 import fluidic_expert_fabric as fef
 from gguf_files import ARCHITECTURES, tiny_draft
 from jobs import FAMILIES, on_ranks
-from tiny_models import assert_same_model
+from tiny_models import assert_native_if_covered, assert_same_model
 
 
 def load_and_compare(rank, path, whole, **keywords):
@@ -17,6 +17,7 @@ def load_and_compare(rank, path, whole, **keywords):
     try:
         assert not any(report.values())
         assert type(model) is type(whole)
+        assert_native_if_covered(model)
         assert_same_model(model, whole, rank)
     finally:
         fef.close(model)

@@ -18,7 +18,7 @@ from jobs import on_ranks
 from packed_files import WIDE, expanded_copy, formats_in
 from pim_moe_core.torch import quantize
 from saved import assert_holds_its_share, assert_identical, change_one_value, edit_json
-from tiny_models import assert_near, assert_same_model, prompt_of, tiny_model
+from tiny_models import assert_native_if_covered, assert_near, assert_same_model, prompt_of, tiny_model
 
 # How each is written, and the formats in which it must stay.
 PUBLISHED = {
@@ -53,6 +53,7 @@ def load_each(rank, published, saved):
         whole = load_plain(published / name / "plain")
         assert not any(report.values()) and set(formats_in(model).values()) == formats, name
         assert_holds_its_share(model, whole)
+        assert_native_if_covered(model)
         assert_same_model(model, whole, rank)
         fef.save_pretrained(model, saved / name)
         fef.close(model)
