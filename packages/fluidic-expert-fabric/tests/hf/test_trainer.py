@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -151,6 +152,8 @@ def reduce_in_a_hook(rank, folder):
         totals.append(torch.tensor(rank + 1))
         torch.distributed.all_reduce(totals[-1])
 
+    # So that the other rank is in its collective when this one's last rows arrive.
+    model.model.layers[-1].register_forward_pre_hook(lambda *_: time.sleep(0.3 * rank))
     model.lm_head.register_forward_hook(add_up)
     trainer_for(fef.Trainer, model, folder, 2, max_steps=1, eval_steps=1, save_strategy="no").train()
     assert totals == [3, 3, 3]

@@ -116,6 +116,7 @@ void Engine::show_progress() {
 
 Engine::Chunk Engine::submit(const Rows& rows, int64_t first) {
   const Visit& visit = serving_visit();
+  const Deputy::Seat seat = seat_for(visit);
   if (first == 0) check_keys(rows.source, layout().keys_per_row, exchange_->num_keys(), rows.spare_key);
   return or_leave([&] {
     follow_losses();
@@ -174,6 +175,7 @@ Host::Sums Engine::compute_own(const Visit& visit, const Chunk& chunk, const Pie
 
 int64_t Engine::wait(Chunk chunk, std::byte* out) {
   const Visit& visit = serving_visit();
+  const Deputy::Seat seat = seat_for(visit);
   const Rows& rows = chunk.rows_;
   return or_leave([&] {
     Refusals refusals;
@@ -215,6 +217,7 @@ void Engine::request(const Rows& rows, std::byte* out) {
 
 std::optional<std::string> Engine::ask(int peer, const std::string& question) {
   const Visit& visit = serving_visit();
+  const Deputy::Seat seat = seat_for(visit);
   if (peer < 0 || peer >= ranks_ || peer == rank_ || std::ssize(question) > regions_.most_bytes())
     throw std::invalid_argument("Ask another rank, in at most " + std::to_string(regions_.most_bytes()) + " bytes.");
   return or_leave([&]() -> std::optional<std::string> {

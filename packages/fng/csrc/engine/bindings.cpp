@@ -118,6 +118,12 @@ struct PythonEngine {
 
 struct PythonCall {
   PythonCall(const PythonEngine& engine, bool serving) : engine(engine), call(engine.engine, serving) {}
+  // For one that was entered and never left. The deputy may need the GIL to finish.
+  ~PythonCall() {
+    if (!call.is_outermost()) return;
+    const nb::gil_scoped_release released;
+    call.drop();
+  }
 
   // Inside another call neither waits, and so they keep the GIL.
   bool enter() {
@@ -196,6 +202,7 @@ struct Relay {
 
 void bind_engine(nb::module_& module) {
   module.def("exchange_bytes", Engine::bytes_for);
+  module.def("is_deputy", Deputy::is_this_thread);
   const auto or_none = nb::arg().none();
 
   nb::class_<PythonCall>(module, "Call")

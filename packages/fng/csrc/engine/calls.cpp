@@ -142,6 +142,7 @@ void Engine::Call::drop() {
   Engine& engine = *engine_;
   const std::unique_ptr<Visit> visit = std::move(visit_);
   if (!visit || getpid() != engine.process_) return;
+  engine.deputy_.dismiss(visit->turn);
   {
     const std::lock_guard lock(engine.family_->mutex);
     std::erase(engine.family_->visits, visit.get());
@@ -174,6 +175,8 @@ bool Engine::Call::begin() {
     if (serving_ && !is_guest) {
       engine.pursue(*visit_);
       engine.prepare(visit_->turn);
+      // A GPU's work would queue behind whatever blocks the caller.
+      if (engine.ranks_ > 1 && !engine.regions_.device) engine.deputy_.watch(visit_->turn);
     }
   } catch (...) {
     drop();
@@ -189,6 +192,7 @@ bool Engine::Call::owes_a_vote() const {
 void Engine::Call::end() {
   const std::unique_ptr<Call, void (*)(Call*)> dropping(this, [](Call* self) { self->drop(); });
   if (!owes_a_vote()) return;
+  engine_->deputy_.dismiss(visit_->turn);
   engine_->aim_at(Goal::kCall);
   engine_->pursue(*visit_);
 }
@@ -196,6 +200,7 @@ void Engine::Call::end() {
 void Engine::Call::interrupt() {
   const std::unique_ptr<Call, void (*)(Call*)> dropping(this, [](Call* self) { self->drop(); });
   if (!owes_a_vote()) return;
+  engine_->deputy_.dismiss(visit_->turn);
   engine_->aim_at(Goal::kCall);
   // If it can vote at once, the peers' calls need not wait for its next one.
   if (engine_->blocker() == Grid::kNobody && !engine_->liveness_.troubled()) engine_->step();
@@ -310,6 +315,24 @@ void Engine::run_service() {
   gate_.end(), gate_.shut();
 }
 
+// Guests only ask, and may do so side by side.
+Deputy::Seat Engine::seat_for(const Visit& visit) {
+  return visit.pass == Gate::Pass::kAlone ? deputy_.take_seat() : Deputy::Seat();
+}
+
+// It only answers. The votes wait for the caller.
+bool Engine::stand_in(uint64_t turn) {
+  if (liveness_.ended()) return false;
+  try {
+    grid_.progress();
+    liveness_.check();
+    return answer_all(nullptr, turn, /*exact=*/true);
+  } catch (const std::exception& error) {
+    liveness_.leave(Fault::kRankLost, rank_name(rank_) + " left the job, since it could not answer. " + error.what());
+    return false;
+  }
+}
+
 void Engine::end_service() {
   if (getpid() != process_) return;
   gate_.end();
@@ -321,6 +344,7 @@ void Engine::stop() {
   stopped_ = true;
   if (computer_ == std::this_thread::get_id()) return;
   grid_.wake();
+  deputy_.stop();
   if (const std::lock_guard lock(service_mutex_); service_.joinable()) service_.join();
   const Computing computing(*this);
 }

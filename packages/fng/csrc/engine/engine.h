@@ -10,6 +10,7 @@
 #include <list>
 
 #include "../exchange/exchange.h"
+#include "deputy.h"
 #include "gate.h"
 #include "host.h"
 #include "slots.h"
@@ -55,12 +56,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
     void end();
     // Waits for nothing. The rank's next call does what is left.
     void interrupt();
+    // Casts no vote, and waits only for the deputy.
+    void drop();
     bool is_outermost() const { return visit_ != nullptr; }
 
    private:
     friend Engine;
     void enter();
-    void drop();
     bool owes_a_vote() const;
 
     const std::shared_ptr<Engine> engine_;
@@ -144,6 +146,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void check_usable() const;
   void take_up(const Visit& visit);
   void run_service();
+  Deputy::Seat seat_for(const Visit& visit);
+  bool stand_in(uint64_t turn);
   template <class Body>
   auto or_leave(Body body);
 
@@ -201,7 +205,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Gate gate_;
   std::vector<Lane> lanes_;
 
-  // These belong to whoever is alone behind the gate, or to the service's thread.
+  // These belong to whoever is alone behind the gate, or to its deputy, or to the service's thread.
   Goal goal_ = Goal::kNone, next_goal_ = Goal::kNone;
   bool cast_ = false;                         // the vote for `goal_`
   std::optional<Error> unreported_;           // of a span in step that ended while a sibling waited
@@ -227,6 +231,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   std::mutex service_mutex_;
   std::thread service_;
+  Deputy deputy_{[this](uint64_t turn) { return stand_in(turn); }};  // last, so that it stops first
 };
 
 class Engine::Chunk {
@@ -277,10 +282,12 @@ class Engine::Computing {
 class Engine::Loan {
  public:
   explicit Loan(Engine& engine)
-      : engine_(engine), held_(engine.computer_ != std::this_thread::get_id() && engine.gate_.try_alone()) {}
+      : engine_(engine), held_(engine.computer_ != std::this_thread::get_id() && engine.gate_.try_alone()) {
+    if (held_) seat_ = engine.deputy_.take_seat();
+  }
   Loan(const Loan&) = delete;
   ~Loan() {
-    if (held_) engine_.gate_.leave(Gate::Pass::kAlone);
+    if (held_) seat_.unlock(), engine_.gate_.leave(Gate::Pass::kAlone);
   }
   // Another thread may be about to change the weights, or to make the call for which this one would vote.
   explicit operator bool() const {
@@ -291,6 +298,7 @@ class Engine::Loan {
  private:
   Engine& engine_;
   const bool held_;
+  Deputy::Seat seat_;
 };
 
 // No later call could take up what has failed with an Error, so the peers are told at once.
