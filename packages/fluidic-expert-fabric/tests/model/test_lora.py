@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -150,6 +151,25 @@ def only_rank_0_works(rank, merge):
 @pytest.mark.parametrize("merge", [False, True], ids=["adapted", "merged"])
 def test_a_rank_that_has_never_run_a_forward_serves_the_adapter(merge):
     on_ranks(4, only_rank_0_works, merge)
+
+
+def unmerge_slowly_while_a_peer_asks(rank):
+    model, _ = pair(target_parameters=EXPERTS[:1])
+    model.merge_adapter()
+    for wrapper in (each for each in model.modules() if hasattr(each, "parameter_name") and rank == 1):
+        # PEFT has struck the adapter off its list by then, and has yet to take it out of the weights.
+        wrapper.get_delta_weight = partial(slowly, wrapper.get_delta_weight)
+    with model.disable_adapter(), torch.no_grad():
+        assert_near(model(prompt_of(rank)).logits, tiny_model(num_hidden_layers=2)(prompt_of(rank)).logits)
+
+
+def slowly(function, *arguments):
+    time.sleep(0.4)
+    return function(*arguments)
+
+
+def test_a_peer_gets_no_answer_from_half_unmerged_weights():
+    on_ranks(2, unmerge_slowly_while_a_peer_asks)
 
 
 def switch_adapters(rank):

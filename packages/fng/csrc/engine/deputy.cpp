@@ -70,12 +70,11 @@ void Deputy::run() {
   is_deputy = true;
   uint64_t seen = 0;
   Nanoseconds used{};
-  bool acts = false;
   for (Nanoseconds length = kLongestNap; nap(length);) {
     const Seat seat(seat_, std::try_to_lock);
     const bool stayed_away = seat && turn_ && std::exchange(seen, seatings_) == seatings_;
     const Nanoseconds before = seat && turn_ ? std::exchange(used, time_of(callers_clock_)) : used;
-    acts = stayed_away && (acts || used - before < kLongestNap / 20);
+    const bool acts = stayed_away && used - before < length / 20;
     length = !acts ? kLongestNap : answer_(turn_) ? kShortestNap : std::min(2 * length, kLongestNap);
   }
 }

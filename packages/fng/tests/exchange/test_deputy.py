@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from contextvars import ContextVar
 
 import pytest
 import torch
@@ -89,17 +90,22 @@ def test_a_handler_that_fails_on_the_deputy_tells_both_ranks_why():
 
 
 @pytest.mark.parametrize("enabled", [False, True])
-def test_the_deputy_computes_under_its_callers_autocast(enabled):
+def test_the_deputy_computes_in_its_callers_modes_and_context(enabled):
+    def note(rows, *_):
+        seen.append(((rows @ rows.T).dtype, torch.is_inference_mode_enabled(), torch.is_grad_enabled(), chosen.get()))
+        return rows
+
     def rank(seat):
-        exchange, seen = open_exchange(seat), []
-        layer = exchange.add_layer(lambda rows, *_: seen.append((rows @ rows.T).dtype) or rows)
-        with torch.autocast("cpu", torch.bfloat16, enabled), exchange.call(serving=True):
+        exchange = open_exchange(seat)
+        layer = exchange.add_layer(note)
+        chosen.set(seat.rank)
+        with torch.autocast("cpu", torch.bfloat16, enabled), torch.inference_mode(enabled), exchange.call(serving=True):
             barrier.wait(30)
             if seat.rank == 0:
                 exchange.request(torch.ones(1, 5), torch.tensor([[1, -1]]), torch.ones(1, 2), layer)
             barrier.wait(30)
         exchange.close()
-        return seen
 
-    barrier = threading.Barrier(2)
-    assert on_threads(2, rank) == [[], [torch.bfloat16 if enabled else torch.float32]]
+    barrier, chosen, seen = threading.Barrier(2), ContextVar("chosen"), []
+    on_threads(2, rank)
+    assert seen == [(torch.bfloat16 if enabled else torch.float32, enabled, False, 1)]

@@ -20,7 +20,7 @@ from fng import FabricError
 
 _WRAPPER_NAMES = (
     "parameter_name", "lora_A", "lora_B", "r", "scaling", "merged_adapters", "update_layer", "get_delta_weight",
-    "get_param",
+    "get_param", "merge", "unmerge",
 )  # fmt: skip
 _MOST_SEARCHED = 3
 # Adapters' names, each with its scale on each of a layer's matrices.

@@ -5,7 +5,8 @@ and the layer reads the factors where it computes.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,8 +17,12 @@ from fluidic_expert_fabric._model._overwriting import remember, samples_of
 from fluidic_expert_fabric._model._patches import patch
 
 
-def adopt(wrapper: Any, store: ExpertStore, fabric: Fabric) -> None:
-    """Keep only this rank's factors, now and of adapters to come. Twice is harmless."""
+def adopt(wrapper: Any, store: ExpertStore, fabric: Fabric, merging: AbstractContextManager[Any]) -> None:
+    """Keep only this rank's factors, now and of adapters to come. Twice is harmless.
+
+    Args:
+        merging: held while the stack and the list of merged adapters disagree.
+    """
     # PEFT must have taken the whole stack's shape from that attribute, and not that of this rank's share.
     if getattr(wrapper, "num_experts", None) != fabric.num_experts:
         raise unknown_version(wrapper, "num_experts from a parameter's ds_shape")
@@ -25,6 +30,13 @@ def adopt(wrapper: Any, store: ExpertStore, fabric: Fabric) -> None:
     patch(wrapper, "update_layer", functools.partial(_update_layer, wrapper, fabric))
     patch(wrapper, "forward", functools.partial(_pass_through, wrapper))
     patch(wrapper, "get_delta_weight", functools.partial(_before_merge, wrapper, store, fabric))
+    for name in "merge", "unmerge":
+        patch(wrapper, name, functools.partial(_holding, merging, getattr(type(wrapper), name), wrapper))
+
+
+def _holding(lock: AbstractContextManager[Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with lock:
+        return method(*args, **kwargs)
 
 
 def _update_layer(wrapper: Any, fabric: Fabric, /, *args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """The forward of one experts module of a sharded model."""
 
+import threading
 from typing import Any, Protocol
 
 import torch
@@ -44,6 +45,8 @@ class ShardedLayer:
         self._block, self._child = block, unwrapped_name(store.name).rpartition(".")[2]
         self._layer, self._prepared = fabric.layer_for(self._compute, self), PreparedLayer()
         self._prepared_at: list[int] | None = None
+        # Another thread may answer for this layer while the caller unmerges an adapter, as a disabled one is.
+        self._merging = threading.RLock()
         self.follow_table()
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -84,7 +87,7 @@ class ShardedLayer:
         check_wrappers(wrappers, self.store)
         self._forget_preparation()
         for wrapper in wrappers:
-            adopt(wrapper, self.store, self.fabric)
+            adopt(wrapper, self.store, self.fabric, self._merging)
 
     def follow_table(self) -> None:
         """Call it once the stacks hold the experts that the table gives this rank."""
@@ -132,7 +135,8 @@ class ShardedLayer:
             self._forget_preparation()
         try:
             inputs = self._inputs(x, expert_ids, weights)
-            variant = variant_of(wrappers) if wrappers else 0
+            with self._merging:
+                variant = variant_of(wrappers) if wrappers else 0
         except Exception:
             with self.fabric.call(serving):  # which tells the peers
                 raise
@@ -171,10 +175,11 @@ class ShardedLayer:
         inputs, device = (rows, banks, weights), store.device
         if not (device.type == "cpu" and rows.is_cpu):
             inputs = rows.to(device), banks.to(device), weights.to(device)
-        if not torch.is_autocast_enabled(device.type):
-            return self._run(store, inputs, variant)
-        with torch.autocast(device.type, enabled=False):
-            return self._run(store, inputs, variant)
+        with self._merging:
+            if not torch.is_autocast_enabled(device.type):
+                return self._run(store, inputs, variant)
+            with torch.autocast(device.type, enabled=False):
+                return self._run(store, inputs, variant)
 
     def _run(self, store: ExpertStore, inputs: tuple[Tensor, Tensor, Tensor], variant: int | None) -> Tensor:
         wrappers = self.wrappers()

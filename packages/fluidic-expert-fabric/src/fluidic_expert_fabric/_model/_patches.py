@@ -29,6 +29,7 @@ REASONS = {
     ),
     ("load_adapter",): "transformers loads an adapter that lies beside a model before we have split its layers.",
     ("ds_shape",): "PEFT takes the whole shape of a split parameter from this attribute alone.",
+    ("merge", "unmerge"): "PEFT has no hook around them, and another thread must not answer from half-changed weights.",
     ("update_layer", "get_delta_weight"): "PEFT tells nobody when it adds or merges an adapter.",
     (
         "_fluidic_agreed",

@@ -1,5 +1,6 @@
 """The exchange of rows, for torch tensors."""
 
+import contextvars
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from fng._grid import Grid
 from fng._row_format import RowFormat
 from fng._serving import NativeHandler
 from fng.torch import gpu
+from fng.torch._modes import current_modes, in_modes
 from fng.torch._tensors import check_routing, check_tensor, dtype_name
 
 # (rows [R, width], local keys [R, K], weights [R, K], variant) -> sums [R, width]
@@ -95,7 +97,7 @@ class Exchange(BaseExchange):
         self.receipt_device = _CPU
         self.gpudirect_ranks: tuple[int, ...] = ()
         self.is_in_a_graph = False
-        self._callers_autocast: torch.dtype | None = None
+        self._callers_modes, self._callers_context = current_modes(), contextvars.copy_context()
         # Tensors made from this one ignore torch's default device and dtype.
         self._labels_like = torch.empty(0, dtype=torch.int64, device=_CPU)
         self._move_to(_CPU)
@@ -236,7 +238,7 @@ class Exchange(BaseExchange):
             variant: a number of up to 64 bits, which the handlers get.
             spare_key: marks an unused slot, as -1 does.
         """
-        engine, self._callers_autocast = self._engine, _cpu_autocast()
+        engine, self._callers_modes = self._engine, current_modes()
         with engine.call(True):
             if not self._is_ready(x, keys, weights):
                 source = self._source(x, keys, weights, self.dtype)
@@ -267,17 +269,20 @@ class Exchange(BaseExchange):
         )
 
     def _prepare(self) -> list[NativeHandler | None]:
-        self._callers_autocast = _cpu_autocast()
+        self._callers_modes, self._callers_context = current_modes(), contextvars.copy_context()
         return super()._prepare()
 
     def _room(self, count: int) -> Rows:
         return self._new_rows(count, self.dtype)
 
     def _sums(self, handler: Handler, rows: Rows, variant: int) -> tuple[int, Tensor]:
-        # Autocast is set for each thread, and a sum must not depend on which of the two has computed it.
-        if (dtype := self._callers_autocast) and _native.is_deputy() and not _cpu_autocast():
-            with torch.autocast("cpu", dtype):
-                return self._sums(handler, rows, variant)
+        if not _native.is_deputy():
+            return self._sums_here(handler, rows, variant)
+        # A sum must not depend on which of the two threads has computed it.
+        with in_modes(self._callers_modes):
+            return self._callers_context.run(self._sums_here, handler, rows, variant)
+
+    def _sums_here(self, handler: Handler, rows: Rows, variant: int) -> tuple[int, Tensor]:
         # Not torch.no_grad(), whose end an interrupt could cut short.
         had_grad = torch.is_grad_enabled()
         try:
@@ -360,10 +365,6 @@ def rounded(sums: Tensor, dtype: torch.dtype) -> Tensor:
     if sums.dtype == torch.float32 or (sums.dtype in _HALVES and torch.is_autocast_enabled(sums.device.type)):
         return sums.to(dtype)
     return sums
-
-
-def _cpu_autocast() -> torch.dtype | None:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
 def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
