@@ -1,6 +1,7 @@
 // Products of integer formats. Each slab of weights is unpacked into L1, and one loop multiplies for all formats.
 #pragma once
 
+#include "along.h"
 #include "rounded.h"
 #include "unpack.h"
 
@@ -162,20 +163,17 @@ struct IntoDot {
   }
 };
 
-// For one row, the lanes' columns lie far apart, so that the weights are read as long runs, as in stream.h.
+// The lanes' columns lie far apart, so that the weights are read as long runs, as in stream.h. Returns the columns
+// done.
 template <class F>
-void multiply_integers(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
-  constexpr int kLead = 512;
+int multiply_one_row(float* tile, Packed block, Weights weights, [[maybe_unused]] float* work) {
+  if constexpr (requires { Along<F>::half_of(0, 0); })
+    if (const int done = multiply_along<F>(tile, block, weights, work)) return done;
   const auto* start = static_cast<const uint8_t*>(weights.at);
-  const int spacing = block.rows == 1 && block.depth % F::kWeights == 0 ? weights.columns / kLanes : 0;
-  const int whole = spacing * kLanes;
+  const int spacing = block.depth % F::kWeights == 0 ? weights.columns / kLanes : 0;
   const int64_t apart = spacing * weights.stride;
   for (int column = 0; column < spacing; ++column) {
-    const int64_t lead = column * weights.stride + kLead;
-    const bool goes_on = column + 1 < spacing && lead + weights.stride / 2 < apart;
-    const int64_t beyond = kLead > weights.stride && lead > apart ? lead - apart : 0;
-    Fetching<kLanes, 3> ahead{static_cast<const char*>(goes_on ? weights.at : weights.next) + (goes_on ? lead : beyond),
-                              apart};
+    auto ahead = Fetching<kLanes, 3>::along(weights, column, spacing);
     Vec total{}, offsets{};
     const auto add = [&](Blocks in, int piece, uint64_t first) __attribute__((always_inline)) {
       IntoDot<F> out;
@@ -187,7 +185,13 @@ void multiply_integers(const Unpacker& format, float* tile, Packed block, Weight
     const Vec results = total - offsets * float(F::kZero ? F::kZero : 1);
     for (int lane = 0; lane < kLanes; ++lane) tile[lane * spacing + column] = results[lane];
   }
-  weights.at = start + whole * weights.stride, weights.columns -= whole;
+  return spacing * kLanes;
+}
+
+template <class F>
+void multiply_integers(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
+  const int whole = block.rows == 1 ? multiply_one_row<F>(tile, block, weights, work) : 0;
+  weights.at = static_cast<const uint8_t*>(weights.at) + whole * weights.stride, weights.columns -= whole;
   Integers<F::kGroup, kRunOf<F>, F::kZero == 0>::multiply(format, tile + whole, block, weights, work);
 }
 

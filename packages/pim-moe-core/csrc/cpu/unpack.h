@@ -195,6 +195,16 @@ struct Fetching {
     apart = smaller(window, weights.columns - row) * weights.stride / kRuns;
   }
 
+  // For one input row, whose runs of `spacing` rows are each read from end to end. Before their row number `row`.
+  static PIM_INLINE Fetching along(const Weights& weights, int row, int spacing) {
+    constexpr int kLead = Runs < 8 ? 4096 / Runs : 512;
+    const int64_t apart = spacing * weights.stride, lead = row * weights.stride + kLead;
+    if (row + 1 < spacing && lead + weights.stride / 2 < apart)
+      return {static_cast<const char*>(weights.at) + lead, apart};
+    return {static_cast<const char*>(weights.next) + (kLead > weights.stride && lead > apart ? lead - apart : 0),
+            apart};
+  }
+
   PIM_INLINE void step(int bytes) {
     for (int line = 0; line < bytes; line += 64) {
       PIM_UNROLL

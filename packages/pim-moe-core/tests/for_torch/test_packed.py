@@ -1,6 +1,7 @@
 """Packed weights on the CPU: their values, their products, and how they are made."""
 
 import ctypes
+import itertools
 import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -98,8 +99,18 @@ def test_the_largest_codes_by_the_largest_rows_do_not_saturate(format, path):
         data[..., [-2, -1] if format == "q6_k" else [0, 1]] = torch.tensor([0, 0x3C], dtype=torch.uint8)
         data[..., 2 : 2 + 2 * (format == "q5_1")] = 0
         packed = like.with_data(data.flatten(1))
-        for rows in x, x[:1]:
+        for rows in x, x[:1], x[1:2]:
             assert_matches(linear(rows, packed), rows.double() @ packed.dequantize().double().T, torch.bfloat16, 1)
+
+
+@pytest.mark.parametrize(("format", "size", "head"), [("mxfp4", 17, [127]), ("q4_k", 144, [0, 0x3C, 0, 0])])
+def test_one_row_does_not_saturate_the_sum_of_a_whole_group(format, size, head, path):
+    like, _ = random_packed(format, 16, 256)
+    for byte, sign in itertools.product((0x77, 0xFF), (1.0, -1.0)):
+        data = torch.full_like(like.data, byte).view(16, -1, size)
+        data[..., : len(head)] = torch.tensor(head, dtype=torch.uint8)
+        packed, x = like.with_data(data.flatten(1)), torch.full((1, 256), sign, dtype=torch.bfloat16)
+        assert_matches(linear(x, packed), x.double() @ packed.dequantize().double().T, torch.bfloat16, 1)
 
 
 @pytest.mark.parametrize(
@@ -167,10 +178,10 @@ def test_outliers_stay_finite_and_a_nan_spoils_only_its_token(format, path):
     packed, values = random_packed(format, 40, 256)
     x = torch.randn(5, 256).bfloat16()
     x[0, :32], x[1], x[2], x[3, 7] = 3e30, 1e-39, 0, math.nan
-    y = linear(x, packed)
-    assert y[3].isnan().all() and y[1:3].abs().max() < 1e-30
-    for row in 0, 4:
-        assert_matches(y[row], x[row].double() @ values.double().T, torch.bfloat16)
+    for y in linear(x, packed), torch.stack([linear(row, packed) for row in x]):
+        assert y[3].isnan().all() and y[1:3].abs().max() < 1e-30
+        for row in 0, 4:
+            assert_matches(y[row], x[row].double() @ values.double().T, torch.bfloat16)
 
 
 @every_format
@@ -182,7 +193,8 @@ def test_nothing_is_read_past_the_last_row(format, path):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + end), mmap.PAGESIZE, 0) == 0
         moved = packed.with_data(memory[end - packed.nbytes : end].view_as(packed.data).copy_(packed.data))
         x = torch.randn(2, 256).bfloat16()
-        assert torch.equal(linear(x, moved), linear(x, packed))
+        for rows in x, x[:1]:
+            assert torch.equal(linear(rows, moved), linear(rows, packed))
         assert torch.equal(moved.dequantize(), packed.dequantize())
 
 
