@@ -104,7 +104,7 @@ def types(session: nox.Session) -> None:
 @nox.session(venv_backend="none")
 def quick(session: nox.Session) -> None:
     """Lint, types, the rules of the design, and one path through each feature. It needs no model, root or QEMU."""
-    use_workspace(session, "lint", "types", "test", "tools", "cuda-compile")
+    use_workspace(session, "lint", "types", "test", "tools", "clients", "cuda-compile")
     folders = [f"packages/{TOP}/tests", "integration_tests", *(f"packages/{each}/tests" for each in LOWER_PACKAGES)]
     # Apart, since the first test of a run decides what all its ranks have imported already.
     tests = [["pytest", "-q", "--quick", folder, *session.posargs] for folder in folders]
@@ -137,7 +137,8 @@ def lowest(session: nox.Session) -> None:
         session.run(*resolve, "ranges.txt", "--no-annotate", "-o", "all.txt", external=True)
         names = {re.split("[<>=]", each)[0] for each in ranges}
         floors = [line for line in Path("all.txt").read_text().splitlines() if line.partition("==")[0] in names]
-        install_from(session, *sources, *floors, *groups["test"], *groups["tools"], *groups["cuda-compile"])
+        others = (each for name in ("test", "tools", "clients", "cuda-compile") for each in groups[name])
+        install_from(session, *sources, *floors, *others)
     for package in PACKAGES:
         session.run("pytest", "-q", "--quick", f"packages/{package}/tests", *session.posargs)
 
@@ -149,7 +150,7 @@ def install_alone(session: nox.Session, package: str) -> None:
 
 def add_package_session(package: str) -> None:
     def tests(session: nox.Session) -> None:
-        use_workspace(session, "test", "tools") if package == TOP else install_alone(session, package)
+        use_workspace(session, "test", "tools", "clients") if package == TOP else install_alone(session, package)
         paths = f"packages/{package}/tests", f"packages/{package}/README.md"
         session.run("pytest", "-m", "not rdma and not heartbeats", *paths, *session.posargs)
 
@@ -182,7 +183,7 @@ def integration(session: nox.Session) -> None:
     has_gpu, arguments = finds_gpu(), [each for each in session.posargs if each != "--require-gpu"]
     if not has_gpu and arguments != session.posargs:
         session.error("--require-gpu was given, but nvidia-smi lists no GPU.")
-    use_workspace(session, "test", "tools", "bench", *["gpu"] * has_gpu)
+    use_workspace(session, "test", "tools", "clients", "bench", *["gpu"] * has_gpu)
     if has_gpu:
         session.run("tools/test-gpu", external=True)
     session.run("pytest", "integration_tests", "README.md", "docs", *arguments)

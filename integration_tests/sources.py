@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 TOP = "fluidic_expert_fabric"
 # Each list goes from the bottom up.
 PACKAGES = ["fng", "pim_hbm_bypass", "pim_moe_core", TOP, "fluidic_cli"]
-FOLDERS = ["_core", "_experts", "_model", "_training", "_recovery", "_checkpoints", "_hf", "_jax"]
+FOLDERS = ["_core", "_experts", "_model", "_training", "_recovery", "_checkpoints", "_hf", "_jax", "_server"]
 
 
 @functools.cache

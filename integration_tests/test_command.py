@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 import fluidic_expert_fabric as fef
 from commands import FLUIDIC, held_port, only_error, run, torchrun
 from fluidic_cli._arguments import parse
-from fluidic_cli._generate import encode
+from fluidic_expert_fabric.serving import Chat, Prompts
 from fng.local import job_variables
 from forks import printed_by_fluidic
 
@@ -72,11 +72,12 @@ def test_a_drill_finds_a_flipped_bit_in_packed_experts():
 
 def test_control_tokens_in_a_prompt_stay_text(tiny_folder):
     tokenizer = AutoTokenizer.from_pretrained(tiny_folder)
-    ids = encode(tokenizer, "a<|bot|>b")
+    chat = Chat([{"role": "user", "content": "a<|bot|>b"}], is_parsed=False)
+    ids = Prompts(tokenizer).ids_of(chat, 99)
     assert tokenizer.decode(ids) == "<|user|>a<|bot|>b<|bot|>"
     assert tokenizer.decode(ids, skip_special_tokens=True) == "a<|bot|>b"
     tokenizer.chat_template = None
-    assert tokenizer.decode(encode(tokenizer, "a<|bot|>b"), skip_special_tokens=True) == "a<|bot|>b"
+    assert tokenizer.decode(Prompts(tokenizer).ids_of(chat, 99), skip_special_tokens=True) == "a<|bot|>b"
 
 
 def test_bench_reports_every_part(tiny_folder, tmp_path):

@@ -6,7 +6,7 @@ It lies beside the library, whose import takes seconds, so that help, bad flags 
 import sys
 
 from fluidic_cli._arguments import parse
-from fluidic_cli._launch import join_job, start_ranks
+from fluidic_cli._launch import join_job, start_ranks, take_seat
 from fng.local import launched
 
 __all__ = ["main"]
@@ -14,6 +14,8 @@ __all__ = ["main"]
 
 def main() -> int:
     arguments = parse(sys.argv[1:])
+    if getattr(arguments, "rank", None) is not None:
+        take_seat(arguments)
     try:
         return join_job(arguments) if launched() else start_ranks(arguments, sys.argv[1:])
     except KeyboardInterrupt:

@@ -5,11 +5,12 @@ import importlib.metadata
 import importlib.util
 import math
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import fng
+from fluidic_cli import _values as values
+from fng.local import is_loopback, launched
 from fng.transports import TRANSPORTS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -20,6 +21,7 @@ BENCH_PARTS = (
 # `--only quantized` stands for these. They take long, and so run only when they are named.
 QUANTIZED_PARTS = ("packed-layer", "packed-memory", "kt-kernel", "llama.cpp")
 _QUANTIZED, _OFF = ("int8", "int4", "mxfp4", "fp8"), "off"
+_LASTING = "serve", "chat"
 _MODEL = "a hub name, a folder or a .gguf file"
 
 
@@ -33,9 +35,9 @@ class _Parser(argparse.ArgumentParser):
 class _List(argparse.Action):
     """A repeated flag adds to its values. Unlike with "extend", the first replaces the default."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+    def __call__(self, parser: Any, namespace: argparse.Namespace, more: Any, option_string: Any = None) -> None:
         given = getattr(namespace, self.dest)
-        setattr(namespace, self.dest, values if given is self.default else given + values)
+        setattr(namespace, self.dest, more if given is self.default else given + more)
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -50,13 +52,20 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     def command(name: str, summary: str, ranks: int, replicas: int | None = None) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(default_ranks=ranks)
-        added.add_argument("--ranks", type=_whole(1, 1024), metavar="N", help=f"processes to start (default {ranks})")
-        added.add_argument("--json", action="store_true", help="print the result as JSON")
+        added.add_argument(
+            "--ranks", type=values.whole(1, 1024), metavar="N", help=f"processes to start (default {ranks})"
+        )
+        if name != "chat":
+            added.add_argument("--json", action="store_true", help="print the result as JSON")
         job = added.add_argument_group("the job")
-        job.add_argument("--port", type=_whole(1, 65535), help="meet at this TCP port (default: in memory)")
+        if name in _LASTING:
+            job.add_argument("--rank", type=values.whole(0, 1023), metavar="R", help="be only this one of the --ranks")
+            job.add_argument("--master", type=values.address, metavar="HOST:PORT", help="where the ranks meet rank 0")
+        else:
+            job.add_argument("--port", type=values.whole(1, 65535), help="meet at this TCP port (default: in memory)")
         if replicas:
             text = f"copies of each expert. With 1, a lost rank's come from the checkpoint (default {replicas})"
-            job.add_argument("--replicas", type=_whole(1, 1024), default=replicas, metavar="N", help=text)
+            job.add_argument("--replicas", type=values.whole(1, 1024), default=replicas, metavar="N", help=text)
         job.add_argument(
             "--transport", choices=("auto", *TRANSPORTS), default="auto", help="(default: the nearest for each peer)"
         )
@@ -64,7 +73,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             default = getattr(fng.GridOptions, f"{flag}_timeout")
             job.add_argument(
                 f"--{flag}-timeout",
-                type=_number(0.001),
+                type=values.number(0.001),
                 default=default,
                 metavar="SECONDS",
                 help=f"how long to wait {meaning} (default {default:g})",
@@ -75,18 +84,21 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     command("demo", "Run a tiny Mixtral on several ranks, check it, and time it. Needs no download.", 2)
 
     generate = command("generate", "Answer a prompt with a model whose experts are split over the ranks.", 1, 1)
-    generate.add_argument("model", metavar="MODEL", help=_MODEL)
-    generate.add_argument("--prompt", required=True, metavar="TEXT", type=_text)
-    generate.add_argument("--max-new-tokens", type=_whole(1, 2**31), default=256, metavar="N", help="(default 256)")
-    generate.add_argument("--temperature", type=_number(0), help="0 is greedy (default: the model's own setting)")
-    generate.add_argument(
-        "--dtype",
-        choices=("auto", "bfloat16", "float16", "float32"),
-        default="auto",
-        help="(default: the checkpoint's)",
-    )
-    generate.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
-    _add_model_flags(generate)
+    asked = generate.add_mutually_exclusive_group(required=True)
+    asked.add_argument("--prompt", metavar="TEXT", type=values.prose)
+    asked.add_argument("--prompts", metavar="FILE", type=values.file, help="one on each line, as text or in a .jsonl")
+    _add_answer_flags(generate, 256)
+    _add_loading_flags(generate)
+
+    chat = command("chat", "Talk with a model in the terminal. Ctrl-C stops an answer, and Ctrl-D leaves.", 1, 1)
+    _add_answer_flags(chat, None)
+    _add_loading_flags(chat)
+    _add_cache_flags(chat)
+
+    serve = command("serve", "Serve a model through OpenAI's and Anthropic's APIs, with a page to chat.", 1, 1)
+    _add_server_flags(serve)
+    _add_loading_flags(serve)
+    _add_cache_flags(serve)
 
     bench = command("bench", "Time the layer, the exchange and a real model, beside transformers.", 2)
     parts = [part for part in BENCH_PARTS if part != "jax" or importlib.util.find_spec("jax")]
@@ -94,18 +106,18 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         "--only",
         nargs="+",
         action=_List,
-        choices=(*BENCH_PARTS, "cuda", "decode", "quantized", *QUANTIZED_PARTS),
+        choices=(*BENCH_PARTS, "cuda", "decode", "serve", "quantized", *QUANTIZED_PARTS),
         default=parts,
         metavar="PART",
         help=f"of {', '.join(BENCH_PARTS)} and cuda (default: all, but the last two only with JAX and a GPU), "
-        f"or decode, beside llama.cpp, or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
+        f"or decode or serve, beside llama.cpp, or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
     )
     bench.set_defaults(usual_parts=parts)
     bench.add_argument("--model", default=GRANITE, help=f"{_MODEL} (default {GRANITE})")
     _add_model_flags(bench)
     bench.add_argument(
         "--source-gguf",
-        type=_file,
+        type=values.file,
         metavar="FILE",
         help="--model as an unquantized GGUF file, for llama.cpp to quantize",
     )
@@ -121,18 +133,22 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         "--tokens",
         nargs="+",
         action=_List,
-        type=_whole(1, 2**20),
+        type=values.whole(1, 2**20),
         metavar="T",
         help="other sizes for layer, exchange, network, prefill, packed-layer and kt-kernel, "
         "or some of the contexts of decode",
     )
-    bench.add_argument("--plot", type=_picture, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
+    bench.add_argument(
+        "--plot", type=values.picture, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf"
+    )
     bench.add_argument("--check", action="store_true", help="exit with 1 if a result misses its target")
 
     drill = command("drill", "Inject faults while a model generates, check every answer, and time the pauses.", 3, 2)
     drill.add_argument("model", nargs="?", metavar="MODEL", help=f"{_MODEL} (default: a tiny Mixtral)")
     _add_model_flags(drill)
-    drill.add_argument("--seed", type=_whole(0, 2**32), default=0, help="chooses faults, ranks and layers (default 0)")
+    drill.add_argument(
+        "--seed", type=values.whole(0, 2**32), default=0, help="chooses faults, ranks and layers (default 0)"
+    )
     drill.add_argument(
         "--fault",
         nargs="+",
@@ -140,12 +156,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         choices=("flip", "slow", *LOSSES),
         help="(default: flip, slow and one of the others)",
     )
-    drill.add_argument("--victim", type=_whole(0, 1023), metavar="RANK", help="(default: by the seed)")
-    drill.add_argument("--tokens", type=_whole(3, 2**16), default=8, metavar="N", help="to generate (default 8)")
+    drill.add_argument("--victim", type=values.whole(0, 1023), metavar="RANK", help="(default: by the seed)")
+    drill.add_argument("--tokens", type=values.whole(3, 2**16), default=8, metavar="N", help="to generate (default 8)")
 
     soak = command("soak", "Run many rounds of random sizes, check every value, and watch for leaks.", 3)
-    soak.add_argument("--rounds", type=_whole(1, 2**40), default=100_000, metavar="N", help="(default 100000)")
-    soak.add_argument("--seed", type=_whole(0, 2**32), default=0, help="chooses sizes and values (default 0)")
+    soak.add_argument("--rounds", type=values.whole(1, 2**40), default=100_000, metavar="N", help="(default 100000)")
+    soak.add_argument("--seed", type=values.whole(0, 2**32), default=0, help="chooses sizes and values (default 0)")
 
     command("doctor", "Check CPU, GPUs, RDMA and memory limits. With several ranks, also time each pair.", 1)
 
@@ -153,10 +169,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     audit = commands.add_parser("audit", help=summary, description=f"{summary} The default sizes are DeepSeek-V3's.")
     audit.set_defaults(default_ranks=1, ranks=None, port=None, step_timeout=fng.GridOptions.step_timeout)
     audit.add_argument(
-        "--mesh", type=_mesh, default=(2, 4), metavar="DxE", help="replicas x expert shards (default 2x4)"
+        "--mesh", type=values.mesh, default=(2, 4), metavar="DxE", help="replicas x expert shards (default 2x4)"
     )
     for flag, size in ("tokens", 4096), ("hidden", 7168), ("width", 2048), ("experts", 256), ("top-k", 8):
-        audit.add_argument(f"--{flag}", type=_whole(1, 2**24), default=size, metavar="N", help=f"(default {size})")
+        audit.add_argument(
+            f"--{flag}", type=values.whole(1, 2**24), default=size, metavar="N", help=f"(default {size})"
+        )
     audit.add_argument(
         "--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="(default bfloat16)"
     )
@@ -177,6 +195,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     plan = commands.add_parser("plan", help=summary, description=summary)
     _add_plan_flags(plan)
     arguments = parser.parse_args(words)
+    if arguments.command in _LASTING:
+        _check_seat(commands.choices[arguments.command], arguments)
     if arguments.command == "plan":
         if (ranks := arguments.hosts * arguments.ranks_per_host) > 1024:
             plan.error(f"these hosts have {ranks} ranks. Plan for at most 1024")
@@ -199,11 +219,62 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def _check_seat(command: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    host, arguments.port = arguments.master or ("localhost", None)
+    if arguments.rank is None and not (is_loopback(host) or launched()):
+        command.error("with a --master on the network, each host starts a rank of its own. Pass --rank and --ranks")
+    if arguments.rank is not None and not (arguments.master and arguments.rank < (arguments.ranks or 0)):
+        command.error("--rank counts from 0, and needs --master and a larger --ranks. Pass all three")
+
+
+def _add_answer_flags(command: argparse.ArgumentParser, tokens: int | None) -> None:
+    add = command.add_argument_group("the answers").add_argument
+    add("--system", type=values.prose, metavar="TEXT", help="an instruction that comes before the prompt")
+    usual = f"(default {tokens})" if tokens else "(default: as many as fit)"
+    add("--max-new-tokens", type=values.whole(1, 2**31), default=tokens, metavar="N", help=usual)
+    add("--temperature", type=values.number(0), help="0 is greedy (default: the model's own setting)")
+    add("--top-p", type=values.number(0, 1), metavar="P", help="sample from the likeliest tokens that add up to P")
+    add("--seed", type=values.whole(0, 2**63), help="makes sampling repeatable")
+
+
+def _add_loading_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help=_MODEL)
+    add = _add_model_flags(command).add_argument
+    add(
+        "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="(default: as in the files)"
+    )
+    add("--device", help="cpu or cuda (default: a GPU if there is one)")
+    add("--adapter", type=os.path.expanduser, metavar="FOLDER", help="a LoRA adapter as PEFT saves it")
+
+
+def _add_cache_flags(command: argparse.ArgumentParser) -> None:
+    add, tokens = command.add_argument_group("the cache").add_argument, values.whole(2, 2**30)
+    text = "tokens of a prompt and its answer (default: the model's own, or as many as the cache holds)"
+    add("--max-context", type=tokens, metavar="N", help=text)
+    text = "(default: 262144 or the context, but no more than fit into half of the free memory)"
+    add("--cache-tokens", type=tokens, metavar="N", help=text)
+
+
+def _add_server_flags(serve: argparse.ArgumentParser) -> None:
+    add = serve.add_argument_group("the server").add_argument
+    add("--host", default="127.0.0.1", type=values.prose, help="on any other, it needs a key (default 127.0.0.1)")
+    add("--port", dest="http_port", metavar="PORT", type=values.whole(0, 65535), default=8000, help="(default 8000)")
+    text = "(default: FLUIDIC_API_KEY, which other users cannot see in the list of processes)"
+    add("--api-key", type=values.key, default=os.environ.get("FLUIDIC_API_KEY") or None, metavar="KEY", help=text)
+    text = "let the pages of this origin send requests. It may be repeated"
+    add("--allow-origin", action="append", type=values.origin, default=[], metavar="URL", help=text)
+    add("--model-name", type=values.prose, metavar="NAME", help="what clients see (default: MODEL, without its path)")
+    add("--max-batch", type=values.whole(1, 4096), default=64, metavar="N", help="answers made at once (default 64)")
+    add("--max-queue", type=values.whole(0, 2**16), default=256, metavar="N", help="more that may wait (default 256)")
+
+
 def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
     plan.set_defaults(default_ranks=1, ranks=None, port=None, step_timeout=fng.GridOptions.step_timeout)
     plan.add_argument("model", metavar="MODEL", help=f"{_MODEL}, or a config's .json file")
     _add_model_flags(plan)
-    plan.add_argument("--memory", type=_size, required=True, metavar="SIZE", help="of each host, such as 80GB or 1TiB")
+    plan.add_argument(
+        "--memory", type=values.size, required=True, metavar="SIZE", help="of each host, such as 80GB or 1TiB"
+    )
     for flag, default, meaning in (
         ("hosts", 1, "machines"),
         ("ranks-per-host", 1, "ranks that share a host's memory equally"),
@@ -211,30 +282,34 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
         ("stacks", 4, "simulated stacks of HBM for each rank"),
     ):
         text = f"{meaning} (default {default})"
-        plan.add_argument(f"--{flag}", type=_whole(1, 1024), default=default, metavar="N", help=text)
+        plan.add_argument(f"--{flag}", type=values.whole(1, 1024), default=default, metavar="N", help=text)
     plan.add_argument("--hbm", type=str.upper, choices=("HBM2", "HBM3"), default="HBM3", help="(default HBM3)")
     plan.add_argument(
         "--tokens",
         nargs="+",
         action=_List,
-        type=_whole(1, 2**16),
+        type=values.whole(1, 2**16),
         default=[1, 16, 256],
         metavar="T",
         help="each rank's batches to simulate (default 1 16 256)",
     )
     plan.add_argument(
-        "--context", type=_whole(1, 2**24), default=0, metavar="N", help="count a KV cache of N tokens on each rank"
+        "--context",
+        type=values.whole(1, 2**24),
+        default=0,
+        metavar="N",
+        help="count a KV cache of N tokens on each rank",
     )
     plan.add_argument("--train", action="store_true", help="count gradients and AdamW's state too")
     plan.add_argument(
         "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="(default: the config's)"
     )
-    plan.add_argument("--plot", type=_picture, metavar="FILE", help="also draw the plan, as .png, .svg or .pdf")
+    plan.add_argument("--plot", type=values.picture, metavar="FILE", help="also draw the plan, as .png, .svg or .pdf")
     plan.add_argument("--json", action="store_true", help="print the result as JSON")
     plan.add_argument("--traceback", action="store_true", help="show where an error was raised")
 
 
-def _add_model_flags(command: argparse.ArgumentParser) -> None:
+def _add_model_flags(command: argparse.ArgumentParser) -> Any:
     model = command.add_argument_group("the model")
     for flag, meaning in (
         ("quantize", f"pack the experts. With {_OFF}, expand all packed weights"),
@@ -244,6 +319,7 @@ def _add_model_flags(command: argparse.ArgumentParser) -> None:
     model.add_argument("--gguf-file", metavar="NAME", help="a GGUF file in the hub repository or the folder")
     model.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
     model.add_argument("--trust-remote-code", action="store_true", help="run the Python files that come with the model")
+    return model
 
 
 def hub_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -262,68 +338,7 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return hub_options(arguments) | quantize_options(arguments)
 
 
-def _file(text: str) -> str:
-    if not os.path.isfile(path := os.path.expanduser(text)):
-        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
-    return path
-
-
-def _size(text: str) -> int:
-    if parts := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(I?)B?", text.upper()):
-        size = int(float(parts[1]) * (1024 if parts[3] else 1000) ** (1 + "KMGT".index(parts[2])))
-        if size:
-            return size
-    raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0 with a unit, such as 80GB or 1.5TiB")
-
-
-def _picture(text: str) -> str:
-    if not text.lower().endswith((".png", ".svg", ".pdf")):
-        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
-    if not os.path.isdir(folder := os.path.dirname(text) or "."):
-        raise argparse.ArgumentTypeError(f"there is no folder {folder!r}. Make it first")
-    return text
-
-
 def job_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that are keywords of a fabric."""
     names = "replicas", "transport", "peer_timeout", "step_timeout"
     return {name: getattr(arguments, name) for name in names if name in arguments}
-
-
-def _mesh(text: str) -> tuple[int, int]:
-    replicas, cross, columns = text.lower().partition("x")
-    if not cross:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh's shape, such as 2x4")
-    return _whole(1, 32)(replicas), _whole(1, 32)(columns)
-
-
-def _whole(least: int, most: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        try:
-            return fng.check_count("it", int(text), least, most)
-        except ValueError:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}") from None
-
-    return convert
-
-
-def _number(least: float) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            if least <= float(text) < math.inf:
-                return float(text)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least {least:g}, such as 1.5")
-
-    return convert
-
-
-def _text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise argparse.ArgumentTypeError("it is not valid UTF-8. Convert it, for example with iconv") from None
-    if not text.strip():
-        raise argparse.ArgumentTypeError("it is empty. Give the text to answer")
-    return text

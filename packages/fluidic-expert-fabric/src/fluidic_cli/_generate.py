@@ -1,7 +1,8 @@
-"""`fluidic generate`: rank 0 answers the prompt, and the others serve their experts."""
+"""`fluidic generate`: rank 0 answers the prompts, and the others serve their experts."""
 
 import json
 import sys
+import textwrap
 import time
 from argparse import Namespace
 from dataclasses import asdict
@@ -9,11 +10,13 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.utils import enable_progress_bars
 from torch import Tensor
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import hub_options, job_options, model_options
+from fluidic_cli._arguments import hub_options
+from fluidic_cli._loading import first_messages, load_model, load_tokenizer, sampling_of
+from fluidic_cli._prompt_file import read_prompts
+from fluidic_expert_fabric.serving import Chat, End, Engine, Prompts, Refusal, Request, Text
 from fng import Rendezvous
 
 _DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -36,39 +39,62 @@ class _Streamer(transformers.TextStreamer):
 
 
 def run(arguments: Namespace, seat: Rendezvous) -> None:
+    prompts = read_prompts(arguments.prompts) if arguments.prompts and seat.rank == 0 else None
+    model = load_model(arguments, seat)
     if seat.rank == 0:
-        print(
-            f"Loading {arguments.model} on {seat.world_size} rank{'s' * (seat.world_size > 1)}",
-            file=sys.stderr,
-        )
-    else:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        enable_progress_bars()  # any rank may be the one that downloads a file
-    model = fef.from_pretrained(
-        arguments.model,
-        dtype=arguments.dtype,
-        device=arguments.device,
-        **model_options(arguments),
-        **job_options(arguments),
-    )
-    if seat.rank == 0:
-        _answer(model, arguments)
+        tokenizer = load_tokenizer(arguments.model, **hub_options(arguments))
+        if prompts is None:
+            _answer(model, tokenizer, arguments)
+        else:
+            with fef.service(model):
+                _answer_all(model, tokenizer, arguments, prompts)
     fef.close(model)
 
 
-def _answer(model: Any, arguments: Namespace) -> None:
-    tokenizer = load_tokenizer(arguments.model, **hub_options(arguments))
-    prompt = torch.tensor([encode(tokenizer, arguments.prompt)], device=model.device)
+def _chat(arguments: Namespace, prompt: str) -> Chat:
+    return Chat([*first_messages(arguments), {"role": "user", "content": prompt}], is_parsed=False)
+
+
+def _answer_all(model: Any, tokenizer: Any, arguments: Namespace, prompts: dict[int, str]) -> None:
+    """In batches. Each is printed once those before it are."""
+    engine, sampling = Engine(model, tokenizer), sampling_of(arguments, model)
+    requests, results = [], []
+    for line, prompt in prompts.items():
+        requests.append(Request([_chat(arguments, prompt)], sampling, arguments.max_new_tokens))
+        try:
+            (choice,) = engine.intake.choices(requests[-1], lambda *_: None)
+        except Refusal as refusal:
+            raise ValueError(f"Line {line} of {arguments.prompts}: {refusal}") from None
+        results.append({"prompt": prompt, "text": "", "prompt_tokens": choice.prompt_length})
+    start, printed, tokens = time.perf_counter(), 0, 0
+    for number, event in engine.stream(requests):
+        if isinstance(event, Text):
+            results[number]["text"] = f"{results[number]['text']}{event.text}"
+        elif isinstance(event, End):
+            results[number] |= {"new_tokens": event.tokens, "finish_reason": event.reason}
+            tokens += event.tokens
+        while printed < len(results) and "new_tokens" in (result := results[printed]):
+            text = f"{textwrap.indent(str(result['prompt']), '> ')}\n{result['text']}\n"
+            print(json.dumps(result) if arguments.json else text, flush=True)
+            printed += 1
+    rate = tokens / (time.perf_counter() - start)
+    print(f"{tokens} tokens at {rate:.1f} tokens per second, on {engine.runner.description}", file=sys.stderr)
+
+
+def _answer(model: Any, tokenizer: Any, arguments: Namespace) -> None:
+    ids = Prompts(tokenizer).ids_of(_chat(arguments, arguments.prompt), sys.maxsize)
+    prompt = torch.tensor([ids], device=model.device)
     length = prompt.shape[1]
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is not None and length >= limit:
         raise ValueError(f"The prompt has {length} tokens, but the model takes {limit} in all. Shorten it.")
-    settings = {"max_new_tokens": arguments.max_new_tokens}
-    if arguments.temperature is not None:
-        settings["do_sample"] = arguments.temperature > 0
-    if arguments.temperature:
-        settings["temperature"] = arguments.temperature
+    sampling, settings = sampling_of(arguments, model), {"max_new_tokens": arguments.max_new_tokens}
+    settings["do_sample"] = sampling.temperature != 0
+    if settings["do_sample"]:
+        given = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        settings |= {name: value for name, value in given.items() if value is not None}
+    if sampling.seed is not None:
+        torch.manual_seed(sampling.seed)
 
     streamer = _Streamer(tokenizer, quiet=arguments.json)
     new = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=streamer, **settings)[0, length:]
@@ -96,37 +122,3 @@ def _answer(model: Any, arguments: Namespace) -> None:
             f"{len(new)} tokens at {rate:.1f} tokens per second, after {first - start:.2f} s for the prompt's {length}",
             file=sys.stderr,
         )
-
-
-def load_tokenizer(name: str, **keywords: Any) -> Any:
-    reason = "its files are missing"
-    try:
-        tokenizer = fef.load_tokenizer(name, **keywords)
-        # Without files, transformers makes a tokenizer that knows only its special tokens.
-        if len(tokenizer) > len(tokenizer.all_special_tokens) + 1:
-            return tokenizer
-    except (OSError, ValueError) as error:
-        # Those of a GGUF file have a remedy of their own.
-        if isinstance(error, fef.CheckpointError) and error.__cause__ is None:
-            raise
-        reason = str(error.__cause__ or error).partition("\n")[0]
-    raise fef.CheckpointError(f"Cannot load the tokenizer of {name} ({reason}). Save it into the model's folder.")
-
-
-def encode(tokenizer: Any, prompt: str) -> list[int]:
-    """The prompt in the chat template, if there is one. Control tokens that the user typed stay text."""
-
-    def ids(text: str, **options: bool) -> list[int]:
-        return list(tokenizer(text, **({"add_special_tokens": False} | options)).input_ids)
-
-    def chat(text: str) -> str:
-        turns = [{"role": "user", "content": text}]
-        return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
-
-    if not tokenizer.chat_template:
-        return ids(prompt, add_special_tokens=True, split_special_tokens=True)
-    as_text = ids(prompt, split_special_tokens=True)
-    if as_text == ids(prompt):
-        return ids(chat(prompt))
-    before, _, after = chat("\0").partition("\0")
-    return ids(before) + as_text + ids(after)

@@ -20,14 +20,24 @@ _EXPECTED = (fng.FabricError, ValueError, OSError, ImportError)
 def start_ranks(arguments: Namespace, words: Sequence[str]) -> int:
     """Run this command again as each rank."""
     count = arguments.ranks or arguments.default_ranks
-    # In `generate`, rank 0 has the prompt.
-    spare = {"generate": range(1, count), "drill": range(count)}.get(arguments.command, ())
+    # Rank 0 has the prompts.
+    is_lasting = arguments.command in ("serve", "chat")
+    first_spare = 1 if is_lasting else {"generate": 1, "drill": 0}.get(arguments.command, count)
+    command = [sys.executable, "-P", "-m", "fluidic_cli", *words]
     try:
-        run_job([sys.executable, "-P", "-m", "fluidic_cli", *words], count, port=arguments.port, spare=spare)
+        run_job(command, count, port=arguments.port, spare=range(first_spare, count), pass_signals=is_lasting)
     except fng.FabricError as error:
         _print(str(error))
         return 1
     return 0
+
+
+def take_seat(arguments: Namespace) -> None:
+    """`--rank`, `--ranks` and `--master` stand for a launcher's variables."""
+    host, port = arguments.master
+    os.environ.update(
+        RANK=str(arguments.rank), WORLD_SIZE=str(arguments.ranks), MASTER_ADDR=host, MASTER_PORT=str(port)
+    )
 
 
 def join_job(arguments: Namespace) -> int:

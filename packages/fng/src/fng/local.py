@@ -8,17 +8,25 @@ import select
 import signal
 import socket
 import subprocess
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from fng._checks import check_count
 from fng._errors import FabricError, SetupError
 
-__all__ = ["free_port", "is_loopback", "job_variables", "launched", "report_failure", "run_job", "store_file"]
+__all__ = [
+    "LEFT", "free_port", "is_loopback", "job_variables", "launched", "on_interrupt", "report_failure", "run_job",
+    "store_file",
+]  # fmt: skip
+
+# The status of a rank that has dropped out. For a spare one, that is no failure.
+LEFT = os.EX_TEMPFAIL
 
 # The pipe on which a rank tells the process that started it of its error.
 _ERRORS_FD = "FNG_ERRORS_FD"
 _PR_SET_PDEATHSIG = 1
+# A terminal sends its SIGINT to the ranks too. So they ignore that, and get another signal in its place.
+_PASSED_AS = {signal.SIGINT: signal.SIGUSR1, signal.SIGTERM: signal.SIGTERM}
 
 
 def launched() -> bool:
@@ -34,7 +42,14 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def run_job(command: Sequence[str], count: int, *, port: int | None = None, spare: Collection[int] = ()) -> None:
+def run_job(
+    command: Sequence[str],
+    count: int,
+    *,
+    port: int | None = None,
+    spare: Collection[int] = (),
+    pass_signals: bool = False,
+) -> None:
     """Run `command` as each of `count` ranks, which share the cores, and wait for them. None outlives this call.
 
     The first failure ends them all, and raises FabricError.
@@ -42,6 +57,7 @@ def run_job(command: Sequence[str], count: int, *, port: int | None = None, spar
     Args:
         port: where the ranks meet. By default they meet in a memory file.
         spare: the ranks whose kill is no failure, unless the others report it as one.
+        pass_signals: leave SIGTERM and Ctrl-C to rank 0. Until that has called `on_interrupt`, Ctrl-C ends the job.
     """
     count = check_count("count", count, most=1024)
     parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
@@ -72,8 +88,18 @@ def run_job(command: Sequence[str], count: int, *, port: int | None = None, spar
                 ranks.append(subprocess.Popen(command, env=variables, pass_fds=[writer], preexec_fn=follow_parent))
         except OSError as error:
             raise SetupError(f"Cannot start {count} ranks: {error}. Check the command, or use fewer.") from error
+        for number in _PASSED_AS if pass_signals else ():
+            before = signal.signal(number, lambda got, _: ranks[0].send_signal(_PASSED_AS[signal.Signals(got)]))
+            cleanup.callback(signal.signal, number, before)
         if failure := _first_failure(ranks, errors, spare):
+            if pass_signals and ranks[0].returncode == -_PASSED_AS[signal.SIGINT]:
+                raise KeyboardInterrupt
             raise FabricError(failure)
+
+
+def on_interrupt(handler: Callable[[], None]) -> None:
+    """In rank 0: call `handler` once for each Ctrl-C, whoever has started this process."""
+    signal.signal(_PASSED_AS[signal.SIGINT] if _ERRORS_FD in os.environ else signal.SIGINT, lambda *_: handler())
 
 
 def report_failure(message: str) -> bool:
@@ -129,7 +155,7 @@ def _first_failure(ranks: list[subprocess.Popen[bytes]], errors: int, spare: Col
     while True:
         reports.poll(50)
         codes = [process.poll() for process in ranks]
-        killed = {rank: _killed(rank, code) for rank, code in enumerate(codes) if code is not None and code < 0}
+        killed = {rank: _killed(rank, code) for rank, code in enumerate(codes) if code and (code < 0 or code == LEFT)}
         if needed := [rank for rank in killed if rank not in spare or len(killed) == len(ranks)]:
             return killed[needed[0]]
         # A killed rank comes first, because what its peers report is only the consequence.
@@ -144,5 +170,7 @@ def _first_failure(ranks: list[subprocess.Popen[bytes]], errors: int, spare: Col
 
 
 def _killed(rank: int, code: int) -> str:
+    if code == LEFT:
+        return f"Rank {rank} has left the job. See its output above."
     hint = " If the machine ran out of memory, use a smaller model or dtype." * (code == -signal.SIGKILL)
     return f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"

@@ -17,7 +17,7 @@ from fluidic_cli._bench import _llama_cpp
 from fluidic_cli._bench._machine import cores
 from fluidic_cli._bench._results import Divergence
 from fluidic_cli._bench._worker import Worker
-from fluidic_cli._generate import load_tokenizer
+from fluidic_cli._loading import load_tokenizer
 from fluidic_expert_fabric.tooling import model_sizes
 
 # Each of our own formats is held against the file that is most like it.

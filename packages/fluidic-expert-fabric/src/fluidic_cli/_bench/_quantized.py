@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from fluidic_cli._bench import _accuracy, _decode, _kt_kernel, _packed_layer, _packed_memory
-from fluidic_cli._bench._results import Divergence, Memory, Speed
+from fluidic_cli._bench import _accuracy, _decode, _kt_kernel, _packed_layer, _packed_memory, _server
+from fluidic_cli._bench._results import Cost, Divergence, Memory, Speed
 from fng import Rendezvous
 
-_Result = Speed | Memory | Divergence
+_Result = Speed | Memory | Divergence | Cost
 _PARTS: dict[str, tuple[Callable[[Namespace], Iterator[_Result]], tuple[str, ...]]] = {
     "packed-layer": (_packed_layer.measure_packed_layers, _packed_layer.FORMATS),
     "packed-memory": (_packed_memory.measure_packed_memory, _packed_memory.FORMATS),
     "kt-kernel": (_kt_kernel.measure_kt_kernel, _kt_kernel.FORMATS),
     "llama.cpp": (_accuracy.measure_llama_cpp, _accuracy.FORMATS),
     "decode": (_decode.measure_decode, _decode.FORMATS),
+    "serve": (_server.measure_server, _server.FORMATS),
 }
 
 

@@ -30,14 +30,19 @@ class Speed:
     interval: tuple[float, float] | None = None
 
     @classmethod
-    def of_pairs(cls, name: str, peer: str, pairs: list[tuple[float, float]], target: float, limit: float) -> Self:
-        """From our time and the peer's. The ratio is their geometric mean, whose 95% interval must lie above 1."""
+    def of_pairs(
+        cls, name: str, peer: str, pairs: list[tuple[float, float]], target: float, limit: float | None = None
+    ) -> Self:
+        """From our time and the peer's. The ratio is their geometric mean.
+
+        If we are to be the faster, its 95% interval must also lie above 1.
+        """
         logs = [math.log(theirs / ours) for ours, theirs in pairs]
         mean, error = statistics.fmean(logs), _STUDENT[len(logs)] * statistics.stdev(logs) / math.sqrt(len(logs))
         low, ratio, high = map(math.exp, (mean - error, mean, mean + error))
         ours, theirs = map(statistics.geometric_mean, zip(*pairs, strict=True))
-        met = ratio >= target and low > 1
-        return cls(name, ours, peer, theirs, len(pairs), ratio, target, limit / ours, met, (low, high))
+        met = ratio >= target and (low > 1 or target < 1)
+        return cls(name, ours, peer, theirs, len(pairs), ratio, target, limit and limit / ours, met, (low, high))
 
     @classmethod
     def of(

@@ -17,7 +17,12 @@ from typing import Any
 import fng
 
 _JOB_VARIABLES = "RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "FNG_", "TORCHELASTIC_"
-_PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1
+
+
+def outside_the_job(threads: int) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(_JOB_VARIABLES)}
+    return inherited | {"OMP_NUM_THREADS": str(threads)}
 
 
 class WorkerError(fng.FabricError):
@@ -28,8 +33,7 @@ class Worker:
     """It is in no job, unless `variables` put it in one. What it prints is shown only if it ends by itself."""
 
     def __init__(self, name: str, threads: int, variables: Mapping[str, str] | None = None) -> None:
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_JOB_VARIABLES)}
-        environment = inherited | {"OMP_NUM_THREADS": str(threads), **(variables or {})}
+        environment = outside_the_job(threads) | dict(variables or {})
         self._name, self._cleanup = name, ExitStack()
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile("a+", errors="replace"))  # noqa: SIM115
         ours, theirs = socket.socketpair()
@@ -100,7 +104,7 @@ class Worker:
 
 
 def serve(descriptor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a peer's abort should leave no file
     connection, kept = Connection(descriptor), None
     while True:

@@ -6,6 +6,7 @@ from fluidic_expert_fabric._hf import _bare_trainers, _registries  # noqa: F401 
 from fluidic_expert_fabric._hf._loading import from_pretrained, load_tokenizer
 from fluidic_expert_fabric._hf._sharding import close, rank, serve, service, shard, stats, unshard, world_size
 from fluidic_expert_fabric._hf._sizes import ModelSizes, model_sizes
+from fluidic_expert_fabric._hf._stepping import steppers_of
 
 if TYPE_CHECKING:
     from fluidic_expert_fabric._hf._trainer import Trainer
@@ -22,6 +23,7 @@ __all__ = [
     "service",
     "shard",
     "stats",
+    "steppers_of",
     "unshard",
     "world_size",
 ]

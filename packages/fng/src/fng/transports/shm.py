@@ -7,6 +7,8 @@ A heap is a memory file with no name, so it cannot outlive the job however that 
 import os
 import secrets
 import socket
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,9 @@ from fng._errors import SetupError, Unusable
 from fng._host import memory_domain
 
 __all__ = ["SharedMemory", "free_bytes"]
+
+# By the controller's name, for versions 2 and 1: the file of the limit, and the counts of what is in use.
+_CGROUPS = {"": ("memory.max", "anon", "shmem"), "memory": ("memory.limit_in_bytes", "total_rss", "total_shmem")}
 
 
 class SharedMemory:
@@ -80,5 +85,21 @@ class SharedMemory:
 
 
 def free_bytes() -> int:
+    """What this process can still take, on its host and within the limits of its cgroups."""
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    return int(fields["MemAvailable"].split()[0]) * 1024
+    return max(0, min([int(fields["MemAvailable"].split()[0]) * 1024, *_room_in_cgroups(Path("/"))]))
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    """Cached files do not count, since the kernel drops them when memory is needed."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in _CGROUPS:
+            continue
+        limit, *used = _CGROUPS[controllers]
+        own = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # there is no such file, or no limit in it
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield int((folder / limit).read_text()) - sum(int(counts.get(name, 0)) for name in used)

@@ -1,5 +1,6 @@
 """The input of a step: several sequences' new tokens, and where their caches lie."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -52,3 +53,7 @@ class PageShape(NamedTuple):
     @property
     def page(self) -> tuple[int, int, int]:
         return self.heads, PAGE_TOKENS, self.key_width + self.value_width
+
+    @property
+    def page_bytes(self) -> int:
+        return math.prod(self.page) * self.dtype.itemsize

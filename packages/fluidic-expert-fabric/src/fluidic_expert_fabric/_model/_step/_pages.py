@@ -1,5 +1,6 @@
 """The pool that owns a cache's pages and their reference counts."""
 
+import mmap
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -7,21 +8,25 @@ from torch import Tensor
 
 from pim_moe_core.torch import PAGE_TOKENS, PageShape
 
+_LARGE = 16 << 20
+
 
 class PagePool:
     """A page holds `PAGE_TOKENS` tokens' keys and values for every layer. It is for one thread at a time.
 
     A layer gets its memory when a step first asks for it, and more once pages were taken that it lacks.
 
+    Args:
+        size: the pages to start with.
+
     Attributes:
         shapes: of the layers that have memory, by their number.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = 0) -> None:
         self.shapes: dict[int, PageShape] = {}
         self._layers: dict[int, Tensor] = {}
-        self._holders: list[int] = []
-        self._free: list[int] = []
+        self._holders, self._free = [0] * size, list(reversed(range(size)))
 
     @property
     def pages_in_use(self) -> int:
@@ -70,7 +75,7 @@ class PagePool:
         if old is None or old.shape[0] < len(self._holders):
             # An ordinary tensor, which may also be written outside of inference mode.
             with torch.inference_mode(False):
-                new = torch.zeros(len(self._holders), *shape.page, dtype=shape.dtype, device=device)
+                new = _zeros(len(self._holders), shape, device)
             if old is not None:
                 new[: len(old)] = old
             self._layers[number], self.shapes[number] = new, shape
@@ -82,3 +87,11 @@ class PagePool:
         pages = torch.as_tensor(table[start : -(-end // PAGE_TOKENS)], dtype=torch.int64, device=layer.device)
         rows = layer[pages].transpose(0, 1).flatten(1, 2)[:, first - start * PAGE_TOKENS : end - start * PAGE_TOKENS]
         return rows[..., : shape.key_width], rows[..., shape.key_width :]
+
+
+def _zeros(count: int, shape: PageShape, device: torch.device) -> Tensor:
+    """On the CPU, a large pool takes its memory only as its pages are written."""
+    if device.type != "cpu" or count * shape.page_bytes < _LARGE:
+        return torch.zeros(count, *shape.page, dtype=shape.dtype, device=device)
+    memory = mmap.mmap(-1, count * shape.page_bytes, mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=shape.dtype).view(count, *shape.page)

@@ -1,0 +1,70 @@
+"""What `generate`, `chat` and `serve` share: loading by the flags, and the part of the ranks without prompts."""
+
+import os
+import sys
+from argparse import Namespace
+from typing import Any
+
+import transformers
+from huggingface_hub.utils import enable_progress_bars
+
+import fluidic_expert_fabric as fef
+from fluidic_cli._arguments import job_options, model_options
+from fluidic_expert_fabric.serving import Sampling
+from fng import Rendezvous
+from fng.local import LEFT
+
+
+def load_model(arguments: Namespace, seat: Rendezvous) -> Any:
+    if arguments.adapter and not os.path.isfile(os.path.join(arguments.adapter, "adapter_config.json")):
+        raise ValueError(f"There is no adapter_config.json in {arguments.adapter}. Pass a folder that PEFT has saved.")
+    if seat.rank == 0:
+        print(f"Loading {arguments.model} on {seat.world_size} rank{'s' * (seat.world_size > 1)}", file=sys.stderr)
+    else:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        enable_progress_bars()  # any rank may be the one that downloads a file
+    how = {"dtype": arguments.dtype, "device": arguments.device} | model_options(arguments) | job_options(arguments)
+    model = fef.from_pretrained(arguments.model, **how)
+    return fef.load_adapter(model, arguments.adapter).eval() if arguments.adapter else model
+
+
+def serve_experts(model: Any) -> None:
+    """Until rank 0 ends. An error here must not end that rank too, which may go on, or else tells its users why not."""
+    try:
+        while fef.serve(model):
+            pass
+        fef.close(model)
+    except Exception as error:
+        leave(model, " ".join(str(error).split()))
+
+
+def leave(model: Any, reason: str) -> None:
+    print(f"fluidic: Rank {fef.rank(model)} leaves. {reason}", file=sys.stderr, flush=True)
+    os._exit(LEFT)
+
+
+def sampling_of(arguments: Namespace, model: Any) -> Sampling:
+    """Greedy, unless the model's settings or a flag ask for sampling."""
+    samples = model.generation_config.do_sample or arguments.top_p is not None
+    temperature = 0 if arguments.temperature is None and not samples else arguments.temperature
+    return Sampling(temperature, arguments.top_p, seed=arguments.seed)
+
+
+def first_messages(arguments: Namespace) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": arguments.system}] if arguments.system else []
+
+
+def load_tokenizer(name: str, **keywords: Any) -> Any:
+    reason = "its files are missing"
+    try:
+        tokenizer = fef.load_tokenizer(name, **keywords)
+        # Without files, transformers makes a tokenizer that knows only its special tokens.
+        if len(tokenizer) > len(tokenizer.all_special_tokens) + 1:
+            return tokenizer
+    except (OSError, ValueError) as error:
+        # Those of a GGUF file have a remedy of their own.
+        if isinstance(error, fef.CheckpointError) and error.__cause__ is None:
+            raise
+        reason = str(error.__cause__ or error).partition("\n")[0]
+    raise fef.CheckpointError(f"Cannot load the tokenizer of {name} ({reason}). Save it into the model's folder.")

@@ -1,0 +1,67 @@
+"""The rank that has the requests: its socket, and its threads for HTTP and for the engine."""
+
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+
+from fluidic_expert_fabric._server._engine import Engine
+from fluidic_expert_fabric._server._http._guard import Guard
+from fluidic_expert_fabric._server._http._routes import PATIENCE_SECONDS, application
+from fluidic_expert_fabric._server._job import Worker
+from fng.local import is_loopback
+
+
+class Front:
+    """It takes its port when it is made, so that a clash shows before the model is loaded.
+
+    Attributes:
+        made_key: the key, if none was given and other hosts can connect.
+    """
+
+    def __init__(self, host: str, port: int, key: str | None, origins: Sequence[str]) -> None:
+        try:
+            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            self._socket = socket.socket(family)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._socket.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise OSError(f"Cannot listen at {host}:{port} ({error}). Pass another --port or --host.") from None
+        # Connections inherit these. The second drops a client that reads nothing.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, PATIENCE_SECONDS * 1000)
+        bound, port = self._socket.getsockname()[:2]
+        self.url = f"http://{f'[{bound}]' if ':' in bound else bound}:{port}"
+        self._is_local, self._origins = is_loopback(bound), origins
+        self.made_key = None if key or self._is_local else secrets.token_urlsafe(24)
+        self._key = key or self.made_key
+        self.is_stopping = False
+
+    def stop(self) -> None:
+        """From a signal's handler: take no more requests, and finish the open ones."""
+        self.is_stopping = True
+
+    def run(self, engine: Engine, worker: Worker, name: str, queue: int, on_ready: Callable[[], None]) -> None:
+        """The engine stays on the caller's thread, since a second team of OpenMP threads would slow both."""
+        app: Any = Guard(application(engine, worker, name, queue), self._key, self._is_local, self._origins)
+        if self._origins:
+            allowed: Any = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "allow_private_network": True}
+            app = CORSMiddleware(app, self._origins, **allowed)
+        how: Any = {"lifespan": "off", "ws": "none", "proxy_headers": False, "server_header": False}
+        # Longer than clients keep a connection, so that none is closed just as a request goes out.
+        config = uvicorn.Config(app, log_config=None, log_level="error", access_log=False, timeout_keep_alive=75, **how)
+        server = uvicorn.Server(config)
+        self._socket.listen(config.backlog)
+        (thread := threading.Thread(target=server.run, args=([self._socket],), daemon=True)).start()
+        on_ready()
+        while thread.is_alive():
+            engine.step(patience=0.1)
+            if self.is_stopping and not server.should_exit:
+                server.should_exit = worker.is_stopping = True
+                worker.ranks(wait=True)
+        if not self.is_stopping:
+            raise OSError("The HTTP server has ended by itself. See its output above.")
