@@ -1,11 +1,13 @@
 """Sets up the tests' processes, and makes a test of every Python example in the Markdown files that pytest is given."""
 
+import json
 import os
 import re
 import runpy
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -76,13 +78,30 @@ def runner(script, page):
         else:
             if has_group and count_gpus() < int(ranks[1]):  # NCCL needs one for each rank
                 monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-            printed = printed_by_command(ranks and ranks[1], tmp_path)
+            with server_for(tmp_path / "example.py", page):
+                printed = printed_by_command(ranks and ranks[1], tmp_path)
         expected = re.findall(r"# prints: (.*)", script)
         assert expected, "An example must say what it prints."
         for line in expected:
             assert line in printed
 
     return run
+
+
+@contextmanager
+def server_for(script, page):
+    """A client gets the server that its page starts, but on a free port."""
+    if (usual := "http://127.0.0.1:8000") not in script.read_text():
+        yield
+        return
+    words = re.search(r"fluidic (serve .*)", page.read_text())[1].split()
+    command = sys.executable, "-m", "fluidic_cli", *words, "--port", "0", "--json"
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            script.write_text(script.read_text().replace(usual, json.loads(server.stdout.readline())["url"]))
+            yield
+        finally:
+            server.kill()
 
 
 def count_gpus():

@@ -30,8 +30,8 @@ WRITTEN = {
     "gpt-oss": [
         "<|channel|>analysis<|message|>hm<|end|><|start|>assistant" + head + json.dumps(CALLS[0][1]) + "<|call|>"
         for head in (
-            "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>",
             " to=functions.weather<|channel|>commentary json<|message|>",
+            "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>",
         )
     ]
 }
@@ -75,8 +75,7 @@ def test_reasoning_and_calls_go_out_and_come_back(family, script):
                 assert calls_of(answer) == expected and answer.choices[0].finish_reason == "tool_calls"
                 assert not said.content and getattr(said, "reasoning", None) == (None if variables is None else "hm")
             assert "The weather in a city" in tokenizer.decode(prompts[0])
-            forced = chat(server, False, tool_choice="required", max_tokens=500, **how)
-            assert calls_of(forced) == expected
+        assert calls_of(chat(server, False, tool_choice="required", max_tokens=500, **how)) == expected
 
         final = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>"
         prompts = script(tokenizer, (final if family == "gpt-oss" else thought) + '{"a": 1}')

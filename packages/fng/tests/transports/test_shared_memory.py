@@ -16,7 +16,7 @@ import pytest
 import fng
 from fng.testing import run_ranks
 from fng.torch import launcher_rendezvous
-from fng.transports.shm import SharedMemory
+from fng.transports.shm import SharedMemory, _room_in_cgroups
 from seats import connect, on_threads
 
 MIB = 1 << 20
@@ -54,6 +54,23 @@ def test_heap_larger_than_dev_shm():
     if results == [None, None]:
         pytest.skip("mounting a private /dev/shm needs root")
     assert results == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "counts"),
+    [
+        ("0::/pod/own", "", "memory.max", "anon 100\nfile 500\nshmem 20"),
+        ("4:memory:/pod/own", "memory", "memory.limit_in_bytes", "total_rss 100\ntotal_cache 500\ntotal_shmem 20"),
+    ],
+)
+def test_free_memory_ends_at_the_limit_of_any_cgroup_above(tmp_path, line, folder, limit, counts):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/other\n{line}\n")
+    for group, most in ("pod/own", "max"), ("pod", 1000):
+        (own := tmp_path / "sys/fs/cgroup" / folder / group).mkdir(parents=True, exist_ok=True)
+        (own / limit).write_text(f"{most}\n")
+        (own / "memory.stat").write_text(counts)
+    assert list(_room_in_cgroups(tmp_path)) == [880]
 
 
 def ask_too_much(rank, size, limit):

@@ -62,7 +62,8 @@ def _ask(server: _http.Server, number: int) -> None:
     path, body = chance.choice(list(bodies.items()))
     data = json.dumps(body | {"stream": is_dropped or chance.random() < 0.5}).encode()
     if is_malformed:
-        wrong = [{"temperature": -1}, {"logit_bias": {"99999": 1}}, dict.fromkeys(("prompt", "input", "messages"), 7)]
+        wrong: list[dict[str, Any]] = [{"temperature": -1}, {"logit_bias": {"99999": 1}}]
+        wrong.append(dict.fromkeys(("prompt", "input", "messages"), 7))
         data = chance.choice([data[:-5], b"[" * 1000, *(json.dumps(body | each).encode() for each in wrong)])
     with server.request(path, data) as response:
         answer = response.readline() if is_dropped else response.read()

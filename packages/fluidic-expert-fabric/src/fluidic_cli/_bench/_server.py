@@ -79,7 +79,7 @@ def _all_at_once(server: _http.Server, prompts: _Prompts) -> float:
 def _race(
     server: _http.Server, name: str, peer: Callable[[_Prompts], float], clients: int, target: float, draw: Any
 ) -> Speed:
-    sides, pairs = [functools.partial(_all_at_once, server), peer], []
+    sides, pairs = (functools.partial(_all_at_once, server), peer), []
     for turn in range(_PAIRS + 1):
         prompts = [draw(_PROMPT) for _ in range(clients)]
         seconds = {side: sides[side](prompts) / (clients * _ANSWER) for side in (turn % 2, 1 - turn % 2)}

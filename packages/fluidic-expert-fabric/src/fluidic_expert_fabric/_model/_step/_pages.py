@@ -81,11 +81,11 @@ class PagePool:
             self._layers[number], self.shapes[number] = new, shape
         return self._layers[number]
 
-    def read(self, number: int, table: Sequence[int] | Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:
-        """The keys and the values [heads, end - first, width] of one sequence, whose pages are `table`."""
-        layer, shape, start = self._layers[number], self.shapes[number], first // PAGE_TOKENS
-        pages = torch.as_tensor(table[start : -(-end // PAGE_TOKENS)], dtype=torch.int64, device=layer.device)
-        rows = layer[pages].transpose(0, 1).flatten(1, 2)[:, first - start * PAGE_TOKENS : end - start * PAGE_TOKENS]
+    def read(self, number: int, table: Sequence[int], end: int) -> tuple[Tensor, Tensor]:
+        """The keys and the values [heads, end, width] of one sequence, whose pages are `table`."""
+        layer, shape = self._layers[number], self.shapes[number]
+        pages = torch.as_tensor(table[: -(-end // PAGE_TOKENS)], dtype=torch.int64, device=layer.device)
+        rows = layer[pages].transpose(0, 1).flatten(1, 2)[:, :end]
         return rows[..., : shape.key_width], rows[..., shape.key_width :]
 
 

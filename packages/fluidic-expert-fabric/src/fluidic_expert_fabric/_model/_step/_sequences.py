@@ -61,7 +61,7 @@ class Sequences(NamedTuple):
 
     def padded(self, layer: int) -> tuple[Tensor, Tensor]:
         """The keys and the values [sequences, heads, columns, width], with zeros for padding."""
-        rows = [self.pool.read(layer, pages, 0, end) for pages, end in zip(self.tables, self.lengths, strict=True)]
+        rows = [self.pool.read(layer, pages, end) for pages, end in zip(self.tables, self.lengths, strict=True)]
         keys, values = (self._pad(each) for each in zip(*rows, strict=True))
         return keys, values
 

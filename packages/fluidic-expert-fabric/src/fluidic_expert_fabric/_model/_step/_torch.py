@@ -38,7 +38,7 @@ class TorchStep:
         batch.sizes()
         if not self._snapshot.holds():
             self._follow_model()
-        pages, device = _Pages(batch, pool, self._windows), self._model.device
+        pages = _Pages(batch, pool, self._windows, device := self._model.device)
         ids, positions, rows = (each.to(device) for each in (batch.ids[None], batch.positions[None], batch.logit_rows))
         with torch.no_grad():
             output = self._twin.forward(ids, position_ids=positions, cache=pages, logits_to_keep=rows, pages=pages)
@@ -53,48 +53,50 @@ class TorchStep:
 
 
 class _Pages:
-    """One step's cache. It hands a layer the tokens that its sequences see, end to end."""
+    """One step's cache. It hands a layer the tokens that its sequences see, end to end.
 
-    def __init__(self, batch: Ragged, pool: PagePool, windows: list[int | None]) -> None:
-        self._page_pool, self._windows, self._table = pool, windows, batch.block_table.cpu().long()
-        self._counts, self._ends = batch.query_starts.diff().tolist(), batch.context_lengths.tolist()
-        sequences = torch.repeat_interleave(torch.tensor(self._counts, device="cpu"))
-        places = torch.cat([torch.arange(end - count, end, device="cpu") for count, end in self._spans()])
-        self._new = self._table[sequences, places // PAGE_TOKENS], places % PAGE_TOKENS
+    All indices go to the device at the start, so that no layer waits for it.
+    """
+
+    def __init__(self, batch: Ragged, pool: PagePool, windows: list[int | None], device: torch.device) -> None:
+        self._page_pool, self._windows, table = pool, windows, batch.block_table.cpu().long()
+        counts, ends = batch.query_starts.cpu().diff().long(), batch.context_lengths.cpu().long()
+        self._counts = counts.tolist()
+        self._new = _last_places(table, ends, counts).to(device)
+        lengths = {each: ends.minimum(counts - 1 + each) if each else ends for each in set(windows)}
+        self._seen = {each: (_last_places(table, ends, own).to(device), own.tolist()) for each, own in lengths.items()}
 
     def get_seq_length(self, layer: int = 0) -> int:
         return 0  # the positions are given
 
     def update(self, keys: Tensor, values: Tensor, layer: int, **_: Any) -> tuple[Tensor, Tensor]:
         shape = PageShape(keys.shape[1], keys.shape[3], values.shape[3], keys.dtype)
-        pages, rows = (each.to(keys.device) for each in self._new)
-        self._page_pool.layer(layer, shape, keys.device)[pages, :, rows] = torch.cat(
-            (keys[0], values[0]), -1
-        ).transpose(0, 1)
-        seen = [
-            self._page_pool.read(layer, table, self._first_seen(layer, count, end), end)
-            for table, (count, end) in zip(self._table, self._spans(), strict=True)
-        ]
-        keys, values = (torch.cat(each, 1)[None] for each in zip(*seen, strict=True))
-        return keys, values
+        by_head = self._page_pool.layer(layer, shape, keys.device).transpose(0, 1)
+        by_head[:, self._new[0], self._new[1]] = torch.cat((keys[0], values[0]), -1)
+        (pages, rows), _lengths = self._seen[self._windows[layer]]
+        seen = by_head[:, pages, rows][None]
+        return seen[..., : shape.key_width], seen[..., shape.key_width :]
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Any) -> Tensor:
         """From [1, heads, tokens, width] to [1, T, heads, width]."""
-        lengths = [end - self._first_seen(layer, count, end) for count, end in self._spans()]
+        _, lengths = self._seen[window := self._windows[layer]]
         parts = queries.split(self._counts, 2), keys.split(lengths, 2), values.split(lengths, 2)
-        outs = [_attend(*each, scale, self._windows[layer], sinks) for each in zip(*parts, strict=True)]
+        outs = [_attend(*each, scale, window, sinks) for each in zip(*parts, strict=True)]
         return torch.cat(outs, 2).transpose(1, 2)
 
-    def _spans(self) -> list[tuple[int, int]]:
-        return list(zip(self._counts, self._ends, strict=True))
 
-    def _first_seen(self, layer: int, count: int, end: int) -> int:
-        return max(0, end - count + 1 - window) if (window := self._windows[layer]) else 0
+def _last_places(table: Tensor, ends: Tensor, counts: Tensor) -> Tensor:
+    """[2, tokens]: the page and the row of each sequence's last `counts` tokens."""
+    sequences = torch.repeat_interleave(counts)
+    places = torch.arange(len(sequences), device="cpu") + (ends - counts.cumsum(0))[sequences]
+    return torch.stack((table[sequences, places // PAGE_TOKENS], places % PAGE_TOKENS))
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Any) -> Tensor:
     """One sequence, whose queries are its last tokens."""
     (_, heads, count, _), length, outs = queries.shape, keys.shape[2], []
+    if count == 1 and sinks is None:  # it has been handed just what it sees
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, scale=scale, enable_gqa=True)
     places, most = torch.arange(length, device=keys.device), max(1, _SCORES // (heads * max(length, 1)))
     for some, own in zip(queries.split(most, 2), places[length - count :].split(most), strict=True):
         behind = own[:, None] - places
