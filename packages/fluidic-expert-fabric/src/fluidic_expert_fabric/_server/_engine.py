@@ -51,8 +51,8 @@ class Engine:
         self.fabric, self.runner = fabric_of(model), Runner(model)
         self.context, self.cache_tokens = _sizes(model, self.runner.token_bytes, limits)
         self.intake = Intake(tokenizer, model.generation_config, self.runner.vocabulary, self.context)
-        self._pool, batches = PagePool(pages := self.cache_tokens // PAGE_TOKENS), self.runner.batches
-        self.scheduler = Scheduler[Choice](Prefixes(self._pool, pages), limits.batch if batches else 1, batches)
+        self._page_pool, batches = PagePool(pages := self.cache_tokens // PAGE_TOKENS), self.runner.batches
+        self.scheduler = Scheduler[Choice](Prefixes(self._page_pool, pages), limits.batch if batches else 1, batches)
         self.observe: Callable[[str, float], None] = lambda name, value: None
         self.after_step: Callable[[], None] = lambda: None
         self._arrivals: queue.SimpleQueue[Sequence[Choice]] = queue.SimpleQueue()
@@ -138,7 +138,7 @@ class Engine:
             if len(choice.times) == 1:
                 choice.begin()
         try:
-            rows = iter(self.runner(ragged(counts), self._pool).numpy())
+            rows = iter(self.runner(ragged(counts), self._page_pool).numpy())
         except FabricError as error:
             self._failure = " ".join(str(error).split())
             _logger.error("No more requests can be answered. %s", self._failure)

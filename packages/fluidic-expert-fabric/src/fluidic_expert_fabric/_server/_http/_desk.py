@@ -22,7 +22,7 @@ class Desk:
     """
 
     def __init__(self, engine: Engine, name: str, places: int) -> None:
-        self.taken, self._engine, self._name, self._places = 0, engine, name, places
+        self.taken, self._engine, self._model_name, self._places = 0, engine, name, places
         self._clerk = ThreadPoolExecutor(1, "fluidic-intake")
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: list[tuple[Callable[[int, Event], None], int, Event]] = []
@@ -61,7 +61,7 @@ class Desk:
         choices = []
         try:
             choices = await self._prepared(lambda: self._engine.intake.choices(request, emit))
-            reply = Reply(kind(body, self._name, [each.prompt_length for each in choices], request.n), inbox, end)
+            reply = Reply(kind(body, self._model_name, [each.prompt_length for each in choices], request.n), inbox, end)
         except BaseException:
             end()
             raise
