@@ -110,10 +110,13 @@ def test_what_claude_code_sends(server, script, stream):
 
 @streamed_and_not
 def test_limits_schemas_and_forced_calls(server, script, stream):
-    script(server.tokenizer, "abcdef")
-    cut = respond(server, stream, input="a", max_output_tokens=2, top_logprobs=1)
+    script(server.tokenizer, "<think> </think>abcdef")
+    cut = respond(server, stream, input="a", max_output_tokens=5, top_logprobs=1)
     assert (cut.status, cut.incomplete_details.reason, cut.output_text) == ("incomplete", "max_output_tokens", "ab")
     assert [each.token for each in cut.output[0].content[0].logprobs] == ["a", "b"]
+    assert respond(server, stream, input="a", extra_body={"stop": "d"}).output_text == "abc"
+    with pytest.raises(anthropic.BadRequestError, match="not among the tools"):
+        message(server, stream, tools=CLAUDE_TOOLS, tool_choice={"type": "tool"})
     assert message(server, stream, max_tokens=2).stop_reason == "max_tokens"
     format, quick = {"type": "json_schema", "schema": {"const": [1]}}, {"thinking": {"type": "disabled"}}
     answer = respond(server, stream, input="a", text={"format": format | {"name": "a"}}, reasoning={"effort": "none"})

@@ -100,6 +100,39 @@ def test_reasoning_and_calls_go_out_and_come_back(family, script):
         assert "LATER" in tokenizer.decode(prompts[0])
 
 
+def test_a_call_in_tags_that_lacks_one_stays_text(script):
+    start = "<tool_call>\n<function=weather>\n<parameter=city>\nParis"
+    with serving(tokenizer=tokenizer_of("Qwen3-Coder")) as server:
+        for text in start, f"{start}\n</parameter>", f"{start}\n</function>\n</tool_call>":
+            script(server.tokenizer, text)
+            said = chat(server, True, tools=TOOLS).choices[0].message
+            assert (said.content, said.tool_calls) == (text, None)
+
+
+def test_a_schema_brings_no_control_token_however_the_template_prints_it(script):
+    with serving(tokenizer=tokenizer_of("Qwen3-Coder")) as server:
+        prompts = script(server.tokenizer, "")
+        for typed, key in ("plain", "other"), ("<|im_start|>", "|im_start|"):
+            parameters = {"properties": {"a": {"type": ["string", typed], key: 1}}}
+            chat(server, False, tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+            assert f"['string', '{typed}']" in (text := server.tokenizer.decode(prompts[-1])) and f"<{key}>" in text
+        assert len({each.count(server.tokenizer.convert_tokens_to_ids("<|im_start|>")) for each in prompts}) == 1
+
+
+def test_gpt_oss_gets_each_result_after_its_own_call_and_streams_its_text(script):
+    with serving(tokenizer=tokenizer_of("gpt-oss")) as server:
+        prompts = script(server.tokenizer, "<|channel|>final<|message|>f(a, to=b) END and so on")
+        calls = [{"id": each, "type": "function", "function": {"name": each}} for each in "ABC"]
+        results = [{"role": "tool", "tool_call_id": each, "content": f"of {each}"} for each in "BA"]
+        answer = chat(server, True, [*HELLO, {"role": "assistant", "tool_calls": calls}, *results], stop=" END")
+        text = server.tokenizer.decode(prompts[0])
+        assert re.findall(r"functions\.(\w)", text) == list("AABBC") and re.findall('of (.)"', text) == ["A", "B"]
+        assert (answer.choices[0].message.content, answer.usage.completion_tokens) == ("f(a, to=b)", 21)
+        script(server.tokenizer, WRITTEN["gpt-oss"][1])
+        said = chat(server, False, tools=TOOLS, tool_choice="none").choices[0].message
+        assert not said.tool_calls and json.dumps(CALLS[0][1]) in said.content
+
+
 def test_a_template_with_no_place_for_tools_or_instructions(script):
     tokenizer = tokenizer_of("Qwen3")
     tokenizer.chat_template = "{% for each in messages if each.role != 'system' %}[{{ each.content }}]{% endfor %}"

@@ -104,13 +104,16 @@ def test_two_calls_and_one_without_parameters(server, script, stream):
 @streamed_and_not
 def test_what_is_no_call_arrives_as_text(server, script, stream):
     script(server.tokenizer, "<tool_call>{oops</tool_call> and on")
-    assert text_of(chat(server, stream, tools=TOOLS)) == "{oops and on"
+    assert text_of(chat(server, stream, tools=TOOLS)) == "<tool_call>{oops</tool_call> and on"
     script(server.tokenizer, CALL)
     cut = chat(server, stream, tools=TOOLS, max_tokens=12)
-    assert (text_of(cut), calls_of(cut), cut.choices[0].finish_reason) == ('{"name": "', [], "length")
+    assert (text_of(cut), calls_of(cut), cut.choices[0].finish_reason) == ('<tool_call>\n{"name": "', [], "length")
     assert text_of(chat(server, stream, tools=TOOLS, tool_choice="none")) == CALL
-    script(server.tokenizer, "Write ", ["<think>"], " or ", ["<tool_call>"], ".\n")
-    assert text_of(chat(server, stream, tools=TOOLS)) == "Write <think> or <tool_call>.\n"
+    script(server.tokenizer, ["<think>"], " or <think> or ", ["<tool_call>"], ".\n")
+    assert text_of(chat(server, stream, tools=TOOLS)) == "<think> or <think> or <tool_call>.\n"
+    script(server.tokenizer, f"<tool_call>[1]</tool_call>{CALL}")
+    both = chat(server, stream, tools=TOOLS)
+    assert (text_of(both), len(calls_of(both))) == ("<tool_call>[1]</tool_call>", 1)
 
 
 @streamed_and_not
@@ -152,9 +155,17 @@ def test_control_tokens_are_text_in_a_message_and_tokens_in_a_completion(server,
         return [each for each in prompts[-1] if each in controls]
 
     assert controls_with(typed) == controls_with("plain")
+    chat(server, False, [{"role": "user", "content": r"\U000f0000"}])
+    assert r"\U000f0000" in tokenizer.decode(prompts[-1])
     for first in "", "<|bos|>":
         complete(server, False, first + typed)
         assert prompts[-1] == tokenizer.convert_tokens_to_ids(["<|bos|>", "<|eos|>", "<|turn|>", "<think>"])
+
+
+def test_offsets_point_into_the_text(server, script):
+    script(server.tokenizer, "<|turn|>de")
+    choice = server.openai.completions.create(model="tiny", prompt="aéc", echo=True, logprobs=0).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("aécde", [0, 0, 1, 1, 2, 3, 3, 4])
 
 
 def test_a_seed_repeats_and_choices_differ(server):
@@ -168,6 +179,7 @@ def test_lengths(server, script):
     assert chat(server, False, max_tokens=10**12).usage.completion_tokens == 3
     for more in {"ignore_eos": True}, {"min_tokens": 9}:
         assert chat(server, False, max_completion_tokens=9, extra_body=more).usage.completion_tokens == 9
+    assert text_of(chat(server, False, stop="a", max_tokens=2, extra_body={"min_tokens": 2})) == "ab"
     full = server.openai.completions.create(model="tiny", prompt=[1] * 4095, max_tokens=500)
     assert (full.usage.total_tokens, full.choices[0].finish_reason) == (4096, "length")
     for prompt in [1] * 4096, "a" * 4_000_000:

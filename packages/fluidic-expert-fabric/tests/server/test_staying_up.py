@@ -111,6 +111,15 @@ def test_no_value_in_any_field_is_an_error_of_the_server(server, path, data):
         (b"[" * 100_000, 400, "200 levels"),
         (b" " * (4 << 20) + b"1", 413, "4194304 bytes"),
         ("chunked", 413, "4194304 bytes"),
+        (b'{"tools": [{"function": {"parameters": {"maximum": 1e999}}}]}', 400, "too large"),
+        ({"messages": [{}] * 10**5}, 400, "100000 values"),
+        ({"messages": [1] * 10**6}, 400, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": [_CALL] * 4096}]}, 400, "4096 messages and calls"),
+        ({"response_format": {"type": "json_object", "schema": dict.fromkeys(range(1001), 1)}}, 400, "1000 properties"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, 400, "ignore_eos"),
+        ({"add_generation_prompt": False}, 400, "continue_final_message"),
+        ({"truncate_prompt_tokens": 1}, 400, "truncate_prompt_tokens"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "a"}}]}, 400, "Use tool_calls"),
         ({"messages": []}, 400, "messages"),
         ({"temperature": -1}, 400, "temperature"),
         ({"n": 10**6}, 400, "n:"),
@@ -136,6 +145,11 @@ def test_a_refusal_names_its_cause_and_hints_pass(server, body, status, words):
     answer = server.http.post(CHAT, content=iter([b" " * 2**20] * 5) if body == "chunked" else body)
     assert answer.status_code == status and words in answer.text
     assert server.http.get("/health").json()["status"] == "ok"
+
+
+def test_too_many_scores_are_refused(server):
+    body = {"prompt": [1] * 4000, "n": 16, "echo": True, "logprobs": 20}
+    assert "1048576 scores" in server.http.post(TEXT, json=body).text
 
 
 def test_the_unspoiled_requests_are_sound(server):

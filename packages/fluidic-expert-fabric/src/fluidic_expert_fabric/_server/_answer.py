@@ -1,33 +1,19 @@
 """From one choice's tokens to its events: text, reasoning and calls, cut at a stop string."""
 
 import codecs
+import itertools
 import re
 import secrets
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from fluidic_expert_fabric._server._dialects import calls_in
-from fluidic_expert_fabric._server._request import Call, Event, Reasoning, Text
+from fluidic_expert_fabric._server._markup import CALLS, Markup
+from fluidic_expert_fabric._server._request import Call, Chat, Event, Reasoning, Request, Text
 from fluidic_expert_fabric._server._vocabulary import Vocabulary
 
 # No character. It keeps the parser from taking ordinary tokens for the control token that they spell.
 _BREAK = "\ufdd3"
 _REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
-
-
-class Markup(NamedTuple):
-    """How to take an answer apart.
-
-    Attributes:
-        parser: makes one of transformers' response parsers, from what the prompt has written of the answer.
-        marks: the added tokens that the parser knows.
-        most_calls: after which the answer ends.
-    """
-
-    parser: Callable[[str], Any]
-    prefix: str
-    marks: Collection[int]
-    most_calls: float
 
 
 class Answer:
@@ -41,95 +27,93 @@ class Answer:
         self,
         vocabulary: Vocabulary,
         emit: Callable[[Event], None],
-        stops: Sequence[str],
+        request: Request,
+        chat: Chat | None,
         markup: Markup | None,
-        is_new_text: bool,
     ) -> None:
-        self.calls = self.reasoning_tokens = 0
+        self.calls = self.reasoning_tokens = self._tokens = 0
         self.stop: str | None = None
-        self._vocabulary, self._emit, self._stops, self._markup = vocabulary, emit, stops, markup
+        self._vocabulary, self._emit, self._request, self._markup = vocabulary, emit, request, markup
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._parser: Any = markup.parser(markup.prefix) if markup else None
-        self._spellings = [vocabulary.added[each] for each in markup.marks] if markup else []
-        self._drops_space = is_new_text and vocabulary.adds_space
-        self._field = "reasoning" if markup and self._parser and self._parser.initial_events else "content"
-        # The latest ordinary text, text that may begin a stop string, white space that may end a part, and a call.
-        self._recent = self._unsure = self._spaces = self._call = ""
+        self._parser: Any = markup.parser() if markup else None
+        self._marks = markup.marks if markup else set()
+        self._spellings = tuple(vocabulary.added[each] for each in self._marks)
+        self._drops_space = vocabulary.adds_space and chat is not None and not chat.continues
+        self._is_one_call = chat is not None and not chat.parallel_calls
+        self._field = "reasoning" if self._parser and self._parser.initial_events else "content"
+        # The latest ordinary text, text that may begin a stop string, and white space that may end a part.
+        self._recent = self._unsure = self._spaces = ""
         self._is_after_mark = self._field != "content"
 
+    def is_text(self, token: int) -> bool:
+        return token not in self._marks and token not in self._vocabulary.special
+
     def add(self, token: int) -> bool:
-        vocabulary, is_mark = self._vocabulary, self._markup is not None and token in self._markup.marks
-        if is_mark or token not in vocabulary.special:
-            text = self._decoder.decode(vocabulary[token])
+        self._tokens += 1
+        if (is_mark := token in self._marks) or self.is_text(token):
+            text = self._decoder.decode(self._vocabulary[token])
             if self._drops_space and text:
                 text, self._drops_space = text.removeprefix(" "), False
             self._read(text, is_mark)
         self.reasoning_tokens += self._field in _REASONING_FIELDS
         return self._goes_on()
 
-    def close(self, is_cut: bool) -> None:
-        """A call that the limit on tokens has cut short is only text."""
-        if self._goes_on():
-            self._read(self._decoder.decode(b"", final=True), False)
-        if self._goes_on() and self._parser:
-            if is_cut and self._field == "tool_calls":
-                self._give_up_call()
-            else:
-                self._parse(lambda: self._parser.finalize()[1])
+    def close(self) -> None:
+        self._read(self._decoder.decode(b"", final=True), False)
+        if self._parser:
+            self._follow(self._parser.finalize()[1])
+        self._say(self._spaces if not self.calls and self._field == "content" else "")
         if self.stop is None:
-            self._say(self._spaces if not self.calls and self._field == "content" else "")
-        if self.stop is None and self._unsure:
-            self._emit(Text(self._unsure))
+            self._flush()
+
+    @property
+    def _stops(self) -> Sequence[str]:
+        return self._request.stop if self._tokens >= self._request.min_tokens else ()
 
     def _goes_on(self) -> bool:
-        return self.stop is None and not (self._markup and self.calls >= self._markup.most_calls)
+        return self.stop is None and not (self._is_one_call and self.calls)
 
     def _read(self, text: str, is_mark: bool) -> None:
         if self._parser is None:
             return self._say(text)
         if is_mark:
             self._recent = ""
-        else:
-            text = "".join(map(self._defused, text))
-        self._parse(lambda: self._parser.feed(text))
+        self._follow(self._parser.feed(text if is_mark else "".join(map(self._defused, text))))
 
     def _defused(self, letter: str) -> str:
         self._recent = self._recent[-64:] + letter
-        return _BREAK + letter if self._recent.endswith(tuple(self._spellings)) else letter
+        return _BREAK + letter if self._recent.endswith(self._spellings) else letter
 
-    def _parse(self, events: Callable[[], list[dict[str, Any]]]) -> None:
-        try:
-            for event in events():
-                if self._goes_on():
-                    self._follow(event)
-        except (ValueError, KeyError, RecursionError):
-            self._give_up_call()
+    def _follow(self, events: list[dict[str, Any]]) -> None:
+        for event in itertools.takewhile(lambda _: self._goes_on(), events):
+            kind, field = event["type"], event["field"]
+            if field == CALLS:
+                if kind == "region_close":
+                    self._call(*(each.replace(_BREAK, "") for each in event["value"]))
+            elif kind == "region_open" and (field, self._field) != ("content", "content"):
+                self._begin(field)
+            elif kind == "region_chunk":
+                self._write(event["text"].replace(_BREAK, ""), field in _REASONING_FIELDS)
 
-    def _follow(self, event: dict[str, Any]) -> None:
-        kind, field = event["type"], event["field"]
-        if kind == "region_open":
-            if field != "content" or self._field != "content":
-                self._is_after_mark, self._spaces = True, ""
-            if field != "content" and self._unsure:
-                self._emit(Text(self._unsure))
-                self._unsure = ""
-            self._field = field
-        elif kind == "region_chunk" and field == "tool_calls":
-            self._call += event["text"]
-        elif kind == "region_chunk":
-            self._write(event["text"].replace(_BREAK, ""), field in _REASONING_FIELDS)
-        elif field == "tool_calls":
-            for name, arguments in calls_in(event["value"]):
-                if self._goes_on():
-                    self.calls += 1
-                    self._emit(Call(f"call_{secrets.token_hex(12)}", name, arguments.replace(_BREAK, "")))
-            self._call = ""
-
-    def _give_up_call(self) -> None:
+    def _call(self, *parts: str) -> None:
         """What is no call after all reaches the client as text, so that nothing is lost."""
         assert self._markup is not None
-        text, self._call, self._field, self._parser = self._call, "", "content", self._markup.parser("")
-        self._write(text.replace(_BREAK, ""), False)
+        if not (calls := self._markup.calls_in(*parts)):
+            self._field = "content"
+            return self._write("".join(parts), False)
+        self._begin(CALLS)
+        for name, arguments in calls[:1] if self._is_one_call else calls:
+            self.calls += 1
+            self._emit(Call(f"call_{secrets.token_hex(12)}", name, arguments))
+
+    def _begin(self, field: str) -> None:
+        self._flush()
+        self._field, self._is_after_mark, self._spaces = field, True, ""
+
+    def _flush(self) -> None:
+        if self._unsure:
+            self._emit(Text(self._unsure))
+        self._unsure = ""
 
     def _write(self, text: str, is_reasoning: bool) -> None:
         """White space around a mark belongs to the mark."""

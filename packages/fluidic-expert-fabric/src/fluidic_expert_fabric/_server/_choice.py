@@ -1,5 +1,6 @@
 """One choice of a request while it is generated."""
 
+import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
@@ -18,6 +19,7 @@ class Choice(Tokens):
 
     Attributes:
         echo: the prompt's text, which is the first event.
+        offset: of the next token in the text. It starts below 0 if the tokenizer has put something before the prompt.
         ends: the tokens that end it.
         times: of its arrival, its start, its first token and its latest.
     """
@@ -32,8 +34,12 @@ class Choice(Tokens):
     most_tokens: int
     ends: Sequence[int]
     echo: str
+    offset: int
     is_cancelled: bool = False
     times: list[float] = field(default_factory=lambda: [monotonic()])
+    _letters: codecs.IncrementalDecoder = field(
+        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
+    )
 
     @property
     def new_tokens(self) -> int:
@@ -44,14 +50,14 @@ class Choice(Tokens):
         if self.echo:
             self.emit(Text(self.echo))
         if self.request.echo and self.request.logprobs is not None:
-            self.emit(Score(self.vocabulary[self.ids[0]], None, []))
+            self._tell(self.ids[0], None, [], True)
 
     def read(self, positions: range, rows: Sequence[Logits]) -> Reason | None:
         """Takes the logits of these positions. Returns why it has ended, if it has."""
         for position, logits in zip(positions, rows, strict=True):
             self.scored = position + 1
             if position + 1 < len(self.ids):
-                self._score(logits, self.ids[position + 1])
+                self._score(logits, self.ids[position + 1], True)
             elif reason := self._generate(logits):
                 return self._end(reason)
         return None
@@ -66,19 +72,23 @@ class Choice(Tokens):
             return "stop"
         if self.constraint:
             self.constraint.add(token)
-        self._score(logits, token)
+        self._score(logits, token, self.answer.is_text(token))
         if not self.answer.add(token):
             return "stop"
         return "length" if self.new_tokens == self.most_tokens else None
 
-    def _score(self, logits: Logits, token: int) -> None:
+    def _score(self, logits: Logits, token: int, is_text: bool) -> None:
         if self.request.logprobs is not None:
-            logprob, likeliest = scores_of(logits, token, self.request.logprobs)
-            self.emit(Score(self.vocabulary[token], logprob, [(self.vocabulary[each], of) for each, of in likeliest]))
+            self._tell(token, *scores_of(logits, token, self.request.logprobs), is_text)
+
+    def _tell(self, token: int, logprob: float | None, likeliest: list[tuple[int, float]], is_text: bool) -> None:
+        others = [(self.vocabulary[each], of) for each, of in likeliest]
+        self.emit(Score(self.vocabulary[token], logprob, others, max(self.offset, 0), is_text))
+        self.offset += len(self._letters.decode(self.vocabulary[token])) if is_text else 0
 
     def _end(self, reason: Reason) -> Reason:
         answer = self.answer
-        answer.close(is_cut=reason == "length")
+        answer.close()
         if answer.stop is not None:
             reason = "stop"
         elif answer.calls and reason == "stop":

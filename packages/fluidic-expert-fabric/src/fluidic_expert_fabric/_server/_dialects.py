@@ -3,7 +3,6 @@
 `fields` are those of transformers' response templates, whose parser reads the answers.
 """
 
-import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -48,9 +47,11 @@ class Dialect(NamedTuple):
         fields: Json = {"content": {"close_pattern": self.dropped}}
         if reasons:
             opening, closing = self.reasoning
-            fields["reasoning_content"] = {"open": opening, "close": closing}
+            # Later on, a model only speaks of the tag.
+            start = re.escape(opening) if self.answer else rf"\A\s*{opening}"
+            fields["reasoning_content"] = {"open_pattern": start, "close": closing}
         if self.calls and (has_tools or self.answer):
-            fields["tool_calls"] = self.calls | {"repeats": True}
+            fields["tool_calls"] = self.calls
         return {"start_anchor": "\0", "fields": fields}
 
 
@@ -79,7 +80,9 @@ DIALECTS = {
         r"<\|channel\|>",
         call=f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}",
         between=None,
-        calls=_named(rf"(?:{_TO}{_CHANNEL}[^<]*|{_CHANNEL}\w+{_TO}){_MESSAGE}", r"<\|(?:call|end)\|>"),
+        calls=_named(
+            rf"(?:(?:\A|<\|start\|>assistant){_TO}{_CHANNEL}[^<]*|{_CHANNEL}\w+{_TO}){_MESSAGE}", r"<\|(?:call|end)\|>"
+        ),
         dropped=rf"<\|start\|>assistant|<\|end\|>|{_CHANNEL}(?:final|commentary) ?{_MESSAGE}",
         reasoning=("<|channel|>analysis<|message|>", "<|end|>"),
         answer="<|channel|>final<|message|>",
@@ -138,25 +141,10 @@ DIALECTS = {
         _OBJECT,
         ", ",
         "]",
-        {"open": ["<|tool_call|>", "<tool_call>"], "content": "json"},
+        {"open_pattern": r"<\|tool_call\|>|\A\s*<tool_call>", "content": "json"},
     ),
 }
 
 
 def dialect_of(chat_template: str) -> Dialect:
     return next((each for each in DIALECTS.values() if re.search(each.sign, chat_template)), Dialect(""))
-
-
-def calls_in(value: object) -> list[tuple[str, str]]:
-    """The names and JSON texts in what the parser has made of a field. Raises ValueError if it is no calls."""
-    found = []
-    for each in value if isinstance(value, list) else [value]:
-        call = each.get("function", each) if isinstance(each, dict) else None
-        if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
-            raise ValueError("It names no tool.")
-        arguments = call.get("arguments", call.get("parameters")) or {}
-        if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
-            raise ValueError("Its arguments are no object.")
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        found.append((call["name"], text.encode(errors="backslashreplace").decode()))
-    return found

@@ -50,8 +50,9 @@ class Engine:
     def __init__(self, model: Any, tokenizer: Any, limits: Limits = Limits()) -> None:
         self.fabric, self.runner = fabric_of(model), Runner(model)
         self.context, self.cache_tokens = _sizes(model, self.runner.token_bytes, limits)
-        self.intake = Intake(tokenizer, model.generation_config, self.runner.vocabulary, self.context)
-        self._page_pool, batches = PagePool(pages := self.cache_tokens // PAGE_TOKENS), self.runner.batches
+        batches, pages = self.runner.batches, self.cache_tokens // PAGE_TOKENS
+        self.intake = Intake(tokenizer, model.generation_config, self.runner.vocabulary, self.context, batches)
+        self._page_pool = PagePool(pages)
         self.scheduler = Scheduler[Choice](Prefixes(self._page_pool, pages), limits.batch if batches else 1, batches)
         self.observe: Callable[[str, float], None] = lambda name, value: None
         self.after_step: Callable[[], None] = lambda: None

@@ -11,11 +11,13 @@ from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from fluidic_expert_fabric._server._dialects import ARGUMENTS, NAME, Dialect
-from fluidic_expert_fabric._server._request import Chat, Json, Refusal
+from fluidic_expert_fabric._server._request import Chat, Json, Refusal, containers_in
 from fluidic_expert_fabric._server._vocabulary import Vocabulary
 
 # With free white space, a model that is stuck writes nothing else.
 _SPACES = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
+# Compiling takes a time that grows with the square of an object's.
+_MOST_PROPERTIES = 1000
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -40,8 +42,6 @@ class Constraint:
 
 
 class Grammars:
-    """For one thread at a time."""
-
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, size: int, ends: Sequence[int]) -> None:
         if not (ends and tokenizer.is_fast):
             raise Refusal("A schema or a forced call needs a tokenizer.json and a last token, which this model lacks.")
@@ -109,6 +109,8 @@ def _closed(parameters: Json) -> Json:
 
 
 def _json_rule(schema: Json, lenient: bool = False) -> str:
+    if any(isinstance(each, dict) and len(each) > _MOST_PROPERTIES for each in containers_in(schema)):
+        raise Refusal(f"An object in a schema has more than {_MOST_PROPERTIES} properties. Simplify it.")
     return "%json " + json.dumps(schema | {"x-guidance": _SPACES | {"lenient": lenient, "coerce_one_of": lenient}})
 
 

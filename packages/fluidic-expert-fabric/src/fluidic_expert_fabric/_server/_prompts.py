@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ _PROBE = "probe_5f3a"
 _USER = {"role": "user", "content": "a"}
 _REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 _SLICE = 1 << 16
+# What transformers puts around a control token that is text. One alone only keeps its neighbours apart.
+_START, _, _END = mark_control_tokens("a", re.compile("a"))
+_ESCAPED = re.compile(rf"\\({ascii(_START)[2:-1]}|{ascii(_END)[2:-1]})")
 
 
 def too_long(tokens: int | str, context: int) -> Refusal:
@@ -27,7 +31,7 @@ def too_long(tokens: int | str, context: int) -> Refusal:
 
 
 class Prompts:
-    """For one thread at a time. What a template would drop in silence is put where it shows."""
+    """What a template would drop in silence is put where it shows."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -87,9 +91,11 @@ class Prompts:
             messages.insert(first, {"role": "system", "content": self._explained(tools)})
         messages = self._with_calls_shown(self._with_system_shown(messages))
         try:
-            return self._render(messages, tools, chat.continues, self._marked(dict(chat.template_kwargs)))
+            text = self._render(messages, tools, chat.continues, self._marked(dict(chat.template_kwargs)))
         except Exception as error:  # a template is a program, and may raise anything
             raise Refusal(f"The model's chat template refuses these messages: {error}", param="messages") from None
+        # A template that prints a list as Python does has escaped the marks.
+        return _ESCAPED.sub(lambda found: chr(int(found[1][1:], 16)), text)
 
     def _render(self, messages: list[Json], tools: Any, continues: bool, variables: Mapping[str, Any]) -> str:
         how = {"add_generation_prompt": not continues, "continue_final_message": continues, "tokenize": False}
@@ -101,11 +107,23 @@ class Prompts:
         except Exception:
             return False
 
-    def _marked(self, value: Any) -> Any:
-        """transformers' own option would leave out the keys, and would mark the calls that we write too."""
-        if isinstance(value, dict):
-            return {self._marked(key): self._marked(each) for key, each in value.items()}
-        return list(map(self._marked, value)) if isinstance(value, list) else mark_control_tokens(value, self._controls)
+    def _marked(self, value: Any, is_free: bool = False) -> Any:
+        """transformers' own option would leave out the keys, and would mark the calls that we write too.
+
+        Args:
+            is_free: whether the client chooses the keys, which some templates write as tags.
+        """
+        if isinstance(value, list):
+            return [self._marked(each, is_free) for each in value]
+        if not isinstance(value, dict):
+            marked = mark_control_tokens(value, self._controls)
+            return _ESCAPED.sub(rf"\\{_END}\1", marked) if isinstance(marked, str) else marked
+        marked = {}
+        for key, each in value.items():
+            is_tag = is_free and self._controls.search(f"<{key}></{key}>") is not None
+            own = f"{_END}{self._marked(key)}{_START}" if is_tag else self._marked(key)
+            marked[own] = self._marked(each, is_free or key in ("parameters", "arguments"))
+        return marked
 
     def _explained(self, tools: Sequence[Json]) -> str:
         if ARGUMENTS not in self.dialect.call:
@@ -116,22 +134,18 @@ class Prompts:
 
     def _with_system_shown(self, messages: list[Json]) -> list[Json]:
         """An instruction for which the template has no place becomes part of the user's turn."""
-        shown: list[Json] = []
-        was_moved = False
+        turns: list[list[Json]] = []
+        is_first, was_moved = True, False
         for message in messages:
-            role, is_first = message["role"], all(each["role"] == "system" for each in shown)
-            is_moved = role == "system" and not (self._shows_system if is_first else self._shows_later_system)
-            role = "user" if is_moved else role
-            if (
-                shown
-                and shown[-1]["role"] == role
-                and (role == "system" or (role == "user" and (is_moved or was_moved)))
-            ):
-                shown[-1]["content"] += f"\n\n{message['content']}"
-            else:
-                shown.append(message | {"role": role})
+            is_first &= (is_system := message["role"] == "system")
+            is_moved = is_system and not (self._shows_system if is_first else self._shows_later_system)
+            role = "user" if is_moved else message["role"]
+            joins = role == "system" or (role == "user" and (is_moved or was_moved))
+            if not (joins and turns and turns[-1][0]["role"] == role):
+                turns.append([])
+            turns[-1].append(message | {"role": role})
             was_moved = is_moved
-        return shown
+        return [turn[0] | {"content": "\n\n".join(each["content"] for each in turn)} for turn in turns]
 
     def _with_calls_shown(self, messages: list[Json]) -> list[Json]:
         if self.dialect.between is None:
@@ -167,13 +181,18 @@ def _with_call(arguments_as: type) -> list[Json]:
 
 
 def _one_call_each(messages: list[Json]) -> list[Json]:
-    """Each further call of a message becomes one of its own, just before its result."""
-    split: list[Json] = []
-    later: dict[str, Json] = {}
+    """Each call becomes a message of its own, just before its result, which the template takes to be of the last."""
+    turns: list[list[Json]] = []
+    unanswered: defaultdict[str, deque[list[Json]]] = defaultdict(deque)
     for message in messages:
-        if call := later.pop(message.get("tool_call_id", ""), None):
-            split.append({"role": "assistant", "content": "", "tool_calls": [call]})
-        first, *others = message.get("tool_calls") or [None]
-        later |= {each["id"]: each for each in others}
-        split.append(message | {"tool_calls": [first]} if others else message)
-    return split
+        if message["role"] == "tool" and (waiting := unanswered[message.get("tool_call_id", "")]):
+            waiting.popleft().append(message)
+            continue
+        if message["role"] != "tool":
+            unanswered.clear()
+        for number, call in enumerate(calls := message.get("tool_calls", ())):
+            turns.append([({"role": "assistant", "content": ""} if number else message) | {"tool_calls": [call]}])
+            unanswered[call["id"]].append(turns[-1])
+        if not calls:
+            turns.append([message])
+    return [each for turn in turns for each in turn]

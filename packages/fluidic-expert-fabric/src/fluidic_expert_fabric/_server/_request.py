@@ -1,11 +1,22 @@
 """The one request and the one stream of events, to which each API is a translation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+# Some chat templates take a time that grows with the square of the messages.
+MOST_ITEMS = 4096
 Json: TypeAlias = dict[str, Any]
 Reason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+
+def containers_in(value: Any) -> Iterator[Json | list[Any]]:
+    """All objects and lists in a JSON value."""
+    waiting = [value] if isinstance(value, dict | list) else []
+    while waiting:
+        yield (container := waiting.pop())
+        inner = container.values() if isinstance(container, dict) else container
+        waiting += [each for each in inner if type(each) in (dict, list)]
 
 
 class Refusal(ValueError):
@@ -92,11 +103,18 @@ class Call(NamedTuple):
 
 
 class Score(NamedTuple):
-    """A token's bytes and log-probability, and those of the likeliest. A prompt's first token has none."""
+    """A token's bytes and log-probability, and those of the likeliest. A prompt's first token has none.
+
+    Attributes:
+        offset: where it starts in a text that has no marks taken out.
+        is_text: whether it is no such mark.
+    """
 
     token: bytes
     logprob: float | None
     likeliest: list[tuple[bytes, float]]
+    offset: int
+    is_text: bool
 
 
 class End(NamedTuple):

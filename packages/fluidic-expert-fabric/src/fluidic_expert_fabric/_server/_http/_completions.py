@@ -1,7 +1,5 @@
 """OpenAI's /v1/completions and /v1/chat/completions."""
 
-import codecs
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -10,9 +8,11 @@ from pydantic import Field, StrictInt
 from fluidic_expert_fabric._server._http._fields import (
     Body,
     Count,
+    Effort,
     Fields,
     Function,
     Likeliest,
+    Many,
     Name,
     Stop,
     Stops,
@@ -21,7 +21,20 @@ from fluidic_expert_fabric._server._http._fields import (
     text_of,
 )
 from fluidic_expert_fabric._server._http._writer import Writer
-from fluidic_expert_fabric._server._request import Call, Chat, End, Event, Json, Reasoning, Request, Score, Text
+from fluidic_expert_fabric._server._request import (
+    Call,
+    Chat,
+    End,
+    Event,
+    Json,
+    Reasoning,
+    Refusal,
+    Request,
+    Score,
+    Text,
+)
+
+_Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 class _StreamOptions(Fields):
@@ -40,7 +53,7 @@ class _Body(Body):
 
 class CompletionBody(_Body):
     unsupported = {**Body.unsupported, "suffix": (), "best_of": (1,)}  # noqa: RUF012
-    prompt: str | Annotated[list[StrictInt] | list[str] | list[list[StrictInt]], Field(min_length=1)]
+    prompt: str | Annotated[_Ids | Many[str] | Many[_Ids], Field(min_length=1)]
     max_tokens: Count = 16
     logprobs: Likeliest | None = None
     echo: bool = False
@@ -62,14 +75,17 @@ class _ToolCall(Fields):
 
 class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json] = ""
+    content: str | Many[Json] = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[_ToolCall] = Field(default_factory=list)
+    tool_calls: Many[_ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
     name: str = ""
+    function_call: Json | None = None
 
     def message(self, number: int) -> Json:
+        if self.function_call:
+            raise Refusal(f"messages.{number} has a function_call, the old form. Use tool_calls.", param="messages")
         calls = [call_of(each.id, each.function.name, each.function.arguments) for each in self.tool_calls]
         more = {
             "reasoning_content": self.reasoning_content or self.reasoning,
@@ -93,18 +109,24 @@ class ChatBody(_Body):
         "modalities": (["text"],),
         "best_of": (1,),
     }
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Many[_Message], Field(min_length=1)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Likeliest = 0
-    tools: list[_Tool] = Field(default_factory=list)
+    tools: Many[_Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning: Effort = Effort()
+    documents: Many[Json] = Field(default_factory=list)
+    add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def request(self) -> Request:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise Refusal("This server cannot honour add_generation_prompt alone. Set continue_final_message too.")
+        variables = self.template_variables(self.reasoning_effort or self.reasoning.effort, self.reasoning.enabled)
         choice = self.tool_choice
         chat = Chat(
             [each.message(number) for number, each in enumerate(self.messages)],
@@ -112,7 +134,7 @@ class ChatBody(_Body):
             choice if isinstance(choice, str) else "required",
             None if isinstance(choice, str) else choice.function.name,
             self.parallel_tool_calls,
-            self.template_variables(self.reasoning_effort),
+            ({"documents": self.documents} if self.documents else {}) | variables,
             self.continue_final_message,
         )
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
@@ -128,13 +150,12 @@ class _Choices(Writer):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.events: list[list[Event]] = [[] for _ in range(self.choices)]
-        self._sent = [0] * self.choices
 
     def add(self, number: int, event: Event) -> Iterator[Json]:
         self.events[number].append(event)
         # A score goes out with its token's text.
         if self.body.stream and not isinstance(event, Score):
-            new, self._sent[number] = self.events[number][self._sent[number] :], len(self.events[number])
+            new, self.events[number] = self.events[number], []
             yield self.holding([self.choice(number, new)])
 
     def finish(self) -> str:
@@ -173,29 +194,24 @@ class _Choices(Writer):
 class CompletionWriter(_Choices):
     prefix, kinds = "cmpl-", ("text_completion", "text_completion")
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._offsets = [0] * self.choices
-        self._decoders = defaultdict[int, Any](lambda: codecs.getincrementaldecoder("utf-8")("replace"))
-
     def said(self, number: int, events: list[Event]) -> Json:
         return {"text": _joined(events, Text)}
 
     def logprobs(self, number: int, scores: list[Score]) -> Json:
-        offsets = []
-        for each in scores:
-            offsets.append(self._offsets[number])
-            self._offsets[number] += len(self._decoders[number].decode(each.token))
         return {
             "tokens": [_shown(each.token) for each in scores],
             "token_logprobs": [each.logprob for each in scores],
             "top_logprobs": [None if each.logprob is None else _with_own(each) for each in scores],
-            "text_offset": offsets,
+            "text_offset": [each.offset for each in scores],
         }
 
 
 class ChatWriter(_Choices):
     prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._calls = [0] * self.choices
 
     def start(self) -> Iterator[Json]:
         delta = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -205,7 +221,7 @@ class ChatWriter(_Choices):
         text, reasoning = _joined(events, Text), _joined(events, Reasoning)
         said: Json = {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
         if calls := [each for each in events if isinstance(each, Call)]:
-            first = sum(isinstance(each, Call) for each in self.events[number]) - len(calls)
+            first, self._calls[number] = self._calls[number], self._calls[number] + len(calls)
             said["tool_calls"] = [
                 {"id": each.id, "type": "function", "function": {"name": each.name, "arguments": each.arguments}}
                 | ({"index": index} if self.body.stream else {})

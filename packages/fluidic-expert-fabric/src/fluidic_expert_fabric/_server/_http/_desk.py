@@ -12,6 +12,8 @@ from fluidic_expert_fabric._server._http._writer import Writer
 from fluidic_expert_fabric._server._request import End, Event, Refusal
 
 T = TypeVar("T")
+# So that a request which is slow to prepare holds up no other.
+_CLERKS = 4
 
 
 class Desk:
@@ -23,21 +25,20 @@ class Desk:
 
     def __init__(self, engine: Engine, name: str, places: int) -> None:
         self.taken, self._engine, self._model_name, self._places = 0, engine, name, places
-        self._clerk = ThreadPoolExecutor(1, "fluidic-intake")
+        self._clerk = ThreadPoolExecutor(_CLERKS, "fluidic-intake")
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: list[tuple[Callable[[int, Event], None], int, Event]] = []
         engine.after_step = self._send_events
 
     async def count_tokens(self, body: Body) -> int:
-        (prompt,) = body.request().prompts
         self._take(1)
         try:
-            return len(await self._prepared(lambda: self._engine.intake.ids_of(prompt)))
+            return len(await self.prepared(lambda: self._engine.intake.ids_of(*body.request().prompts)))
         finally:
             self.taken -= 1
 
     async def reply(self, body: Body, kind: type[Writer]) -> Reply:
-        request, inbox, self._loop = body.request(), Inbox(), asyncio.get_running_loop()
+        request, inbox, self._loop = await self.prepared(body.request), Inbox(), asyncio.get_running_loop()
         if failure := self._engine.failure:
             raise Refusal(failure, 503)
         self._take(held := len(request.prompts) * request.n)
@@ -60,7 +61,7 @@ class Desk:
 
         choices = []
         try:
-            choices = await self._prepared(lambda: self._engine.intake.choices(request, emit))
+            choices = await self.prepared(lambda: self._engine.intake.choices(request, emit))
             reply = Reply(kind(body, self._model_name, [each.prompt_length for each in choices], request.n), inbox, end)
         except BaseException:
             end()
@@ -75,7 +76,7 @@ class Desk:
             raise Refusal(f"The server is full, with {self.taken} requests. Try again soon.", 429)
         self.taken += count
 
-    async def _prepared(self, work: Callable[[], T]) -> T:
+    async def prepared(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._clerk, work)
 
     def _send_events(self) -> None:

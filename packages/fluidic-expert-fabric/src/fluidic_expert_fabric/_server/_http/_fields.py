@@ -1,18 +1,23 @@
 """What the APIs' requests have in common. Unknown fields pass, and null is the same as leaving a field out."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from fluidic_expert_fabric._server._request import Chat, Json, Refusal, Request, Sampling
+from fluidic_expert_fabric._server._request import MOST_ITEMS, Chat, Json, Refusal, Request, Sampling, containers_in
 
+T = TypeVar("T")
+# Or pydantic would list the faults of all items.
+Many = Annotated[list[T], Field(max_length=MOST_ITEMS, fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
 Likeliest = Annotated[int, Field(ge=0, le=20)]
 Name = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
 Stop = Annotated[str, Field(max_length=256)]
 Stops = Annotated[list[Stop], Field(max_length=64)]
+_MOST_VALUES = 100_000
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -48,7 +53,8 @@ class Body(Fields):
         **dict.fromkeys(("grammar", "json_schema", "use_beam_search", "bad_words", "allowed_token_ids"), ()),
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), ()),
         **dict.fromkeys(("chat_template", "prompt_logprobs", "include_stop_str_in_output", "moderation"), ()),
-        **dict.fromkeys(("typical_p", "tfs_z", "truncate_prompt_tokens"), (1, -1)),
+        "truncate_prompt_tokens": (),
+        **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
     }
     stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -72,6 +78,7 @@ class Body(Fields):
             given = from_json(body, allow_inf_nan=False)
         except ValueError as error:
             raise Refusal(f"The body is not JSON in UTF-8 with at most 200 levels ({error}). Correct it.") from None
+        _check_values(given)
         for name, neutral in cls.unsupported.items() if isinstance(given, dict) else ():
             if given.get(name) and given[name] not in neutral:
                 raise Refusal(f"This server cannot honour {name}. Leave it out.", param=name)
@@ -96,6 +103,23 @@ class Body(Fields):
         return (
             switches | ({"reasoning_effort": effort} if effort and effort != "none" else {}) | self.chat_template_kwargs
         )
+
+
+def _check_values(given: Any) -> None:
+    """Only lists of numbers, which are token ids, may be longer."""
+    count = 0
+    for container in containers_in(given):
+        values = container.values() if isinstance(container, dict) else container
+        count += 1 + (0 if isinstance(container, list) and {*map(type, values)} == {int} else len(container))
+        if count > _MOST_VALUES:
+            raise Refusal(f"The body has more than {_MOST_VALUES} values. Shorten it.")
+        if any(type(each) is float and math.isinf(each) for each in values):
+            raise Refusal("The body has a number that is too large for a float. Correct it.")
+
+
+class Effort(Fields):
+    effort: str | None = None
+    enabled: bool | None = None
 
 
 class Function(Fields):

@@ -11,6 +11,7 @@ from fluidic_expert_fabric._server._http._fields import (
     Count,
     Fields,
     Function,
+    Many,
     Name,
     Stops,
     call_of,
@@ -40,13 +41,13 @@ class _Block(Fields):
     name: Name = "unnamed"
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: str | list[Json] = ""
+    content: str | Many[Json] = ""
     is_error: bool = False
 
 
 class _Message(Fields):
     role: Literal["system", "user", "assistant"]
-    content: str | list[_Block]
+    content: str | Many[_Block]
 
     def messages(self, place: str) -> Iterator[Json]:
         blocks = [_Block(type="text", text=self.content)] if isinstance(self.content, str) else self.content
@@ -83,11 +84,11 @@ class _Output(Fields):
 
 class MessageBody(Body):
     unsupported = {**Body.unsupported, "mcp_servers": (), "container": ()}  # noqa: RUF012
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    system: str | list[_Block] = ""
+    messages: Annotated[Many[_Message], Field(min_length=1)]
+    system: str | Many[_Block] = ""
     max_tokens: Count | None = None
     stop_sequences: Stops = Field(default_factory=list)
-    tools: list[Json] = Field(default_factory=list)
+    tools: Many[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _Output = _Output()

@@ -11,10 +11,14 @@ from fluidic_expert_fabric._server._http._completions import described
 from fluidic_expert_fabric._server._http._fields import (
     Body,
     Count,
+    Effort,
     Fields,
     Function,
     Likeliest,
+    Many,
     Name,
+    Stop,
+    Stops,
     call_of,
     schema_of,
     text_of,
@@ -43,20 +47,20 @@ class _Item(Fields):
         "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
     ] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Json] = ""
-    summary: list[Json] = Field(default_factory=list)
+    content: str | Many[Json] = ""
+    summary: Many[Json] = Field(default_factory=list)
     call_id: str = ""
     name: Name | None = None
     namespace: Name | None = None
     arguments: str = ""
     input: str = ""
-    output: str | list[Json] = ""
+    output: str | Many[Json] = ""
 
 
 class _Offer(Fields):
     type: str
     name: Name | None = None
-    tools: list[Json] = Field(default_factory=list)
+    tools: Many[Json] = Field(default_factory=list)
     format: Json = Field(default_factory=dict)
 
 
@@ -68,10 +72,6 @@ class _Offered(NamedTuple):
     is_custom: bool
 
 
-class _Effort(Fields):
-    effort: str | None = None
-
-
 class _TextOptions(Fields):
     format: Json = Field(default_factory=dict)
 
@@ -81,16 +81,17 @@ class ResponseBody(Body):
         **Body.unsupported,
         **dict.fromkeys(("previous_response_id", "conversation", "background", "prompt"), ()),
     }
-    input: str | Annotated[list[_Item], Field(min_length=1)]
+    input: str | Annotated[Many[_Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: list[Json] = Field(default_factory=list)
+    tools: Many[Json] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _Effort = _Effort()
+    reasoning: Effort = Effort()
     text: _TextOptions = _TextOptions()
-    include: list[str] = Field(default_factory=list)
+    include: Many[str] = Field(default_factory=list)
     top_logprobs: Likeliest = 0
+    stop: Stop | Stops = ""
 
     def request(self) -> Request:
         choice, only = self.tool_choice, None
@@ -110,43 +111,49 @@ class ResponseBody(Body):
         )
         scores = self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
         schema = schema_of(self.text.format, "text.format")
-        return self.asking([chat], [], max_tokens=self.max_output_tokens, logprobs=scores, schema=schema)
+        return self.asking([chat], self.stop, max_tokens=self.max_output_tokens, logprobs=scores, schema=schema)
 
     def offered(self) -> dict[str, _Offered]:
         """By the names that the model sees."""
         return dict(_offered(self.tools, None))
 
     def _messages(self) -> list[Json]:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for number, item in enumerate([_Item(content=self.input)] if isinstance(self.input, str) else self.input):
-            place = f"input.{number}"
-            if item.type.endswith("_output"):
-                messages.append({"role": "tool", "content": text_of(item.output, place), "tool_call_id": item.call_id})
-            elif item.type == "message" and item.role != "assistant":
-                role = "system" if item.role == "developer" else item.role
-                messages.append({"role": role, "content": text_of(item.content, place)})
-            else:
-                # All that the model has said in one turn is one message.
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": ""})
-                _add_to_turn(messages[-1], item, place)
+        messages: Many[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        items = enumerate([_Item(content=self.input)] if isinstance(self.input, str) else self.input)
+        for is_own, some in itertools.groupby(items, lambda each: _is_the_models(each[1])):
+            placed = [(f"input.{number}", item) for number, item in some]
+            messages += [_turn_of(placed)] if is_own else itertools.starmap(_message_of, placed)
         return messages
 
 
-def _add_to_turn(turn: Json, item: _Item, place: str) -> None:
-    if item.type == "message":
-        turn["content"] = "\n\n".join(filter(None, [turn["content"], text_of(item.content, place)]))
-    elif item.type == "reasoning":
-        parts = item.content or item.summary
-        text = text_of(parts if isinstance(parts, str) else [each | {"type": "text"} for each in parts], place)
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + text
-    elif item.name is None:
-        raise Refusal(f"{place} is a call without a name. Correct it.", param=place)
-    else:
-        arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-        turn.setdefault("tool_calls", []).append(
-            call_of(item.call_id, _full_name(item.namespace, item.name), arguments)
-        )
+def _is_the_models(item: _Item) -> bool:
+    return item.role == "assistant" if item.type == "message" else not item.type.endswith("_output")
+
+
+def _message_of(place: str, item: _Item) -> Json:
+    if item.type != "message":
+        return {"role": "tool", "content": text_of(item.output, place), "tool_call_id": item.call_id}
+    return {"role": "system" if item.role == "developer" else item.role, "content": text_of(item.content, place)}
+
+
+def _turn_of(items: list[tuple[str, _Item]]) -> Json:
+    """All that the model has said in one turn is one message."""
+    texts, thoughts, calls = [], [], []
+    for place, item in items:
+        if item.type == "message":
+            texts.append(text_of(item.content, place))
+        elif item.type == "reasoning":
+            parts = item.content or item.summary
+            thoughts.append(
+                text_of(parts if isinstance(parts, str) else [one | {"type": "text"} for one in parts], place)
+            )
+        elif item.name is None:
+            raise Refusal(f"{place} is a call without a name. Correct it.", param=place)
+        else:
+            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+            calls.append(call_of(item.call_id, _full_name(item.namespace, item.name), arguments))
+    more = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
+    return {"role": "assistant", "content": "\n\n".join(texts)} | {key: each for key, each in more.items() if each}
 
 
 def _full_name(namespace: object, name: object) -> str:
@@ -191,7 +198,7 @@ class ResponseWriter(Writer):
 
     def add(self, number: int, event: Event) -> Iterator[Json]:
         if isinstance(event, Score):
-            self._scores.append(described(event))
+            self._scores = [*self._scores, described(event)] if event.is_text else []
             return
         if self._open is not type(event):
             yield from self._close(event)

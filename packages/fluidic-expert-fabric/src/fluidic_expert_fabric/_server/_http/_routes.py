@@ -63,7 +63,8 @@ def application(engine: Engine, worker: Worker, name: str, queue: int) -> FastAP
     def post(path: str, kind: type[Body], answer: Callable[[Body], Awaitable[Response]]) -> None:
         async def endpoint(request: Request) -> Response:
             try:
-                return await answer(kind.parsed(await _read(request, most_bytes)))
+                data = await _read(request, most_bytes)
+                return await answer(await desk.prepared(lambda: kind.parsed(data)))
             except Exception as error:
                 return refused(error if isinstance(error, Refusal) else unexpected(error), path)
 
