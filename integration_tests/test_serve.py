@@ -185,6 +185,14 @@ def test_ranks_started_one_by_one_say_why_when_experts_are_gone_for_good(tmp_pat
             assert (health.status_code, health.json()["reason"]) == (503, answer.json()["error"]["message"])
 
 
+def test_each_rank_that_is_started_by_hand_says_why_the_job_cannot_start(tiny):
+    with held_port() as port:
+        job = "serve", tiny[0], "--port", 0, "--ranks", 2, "--master", f"127.0.0.1:{port}"
+        with started(*job, "--rank", 0, "--dtype", "bfloat16") as first, started(*job, "--rank", 1) as second:
+            for each in first, second:
+                assert each.wait(100) == 1 and "The ranks differ in dtype" in each.errors()
+
+
 def test_64_clients_with_bad_and_dropped_requests_get_no_500_and_leave_the_cache_free():
     """`fluidic bench --only serve` makes 20,000, and has the bar for memory."""
     assert [each.name.partition(" requests")[0] for each in measure_endurance(400)] == ["400", "the server after 400"]

@@ -12,7 +12,9 @@ from serve_command import served
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get the current weather in a city"}
-ASKED = [{"role": "user", "content": "What is the weather in Paris?"}]
+# Granite's own instruction has today's date, which would change the prompt from day to day.
+SYSTEM = "You have tools. To use one, respond with a JSON list of the calls. Be brief."
+ASKED = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "What is the weather in Paris?"}]
 RESULT = '{"temperature": "17 C"}'
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 
 import psutil
@@ -49,6 +50,26 @@ def test_only_a_spare_rank_may_be_killed():
     run("rank == 2 and signal.raise_signal(9)", spare=[2])
     with pytest.raises(fng.FabricError, match="Rank 2 was ended"):
         run("rank == 2 and signal.raise_signal(9)", spare=[1])
+
+
+def test_a_spare_rank_may_leave():
+    run("rank == 2 and sys.exit(75)", spare=[2])
+    with pytest.raises(fng.FabricError, match="Rank 2 has left"):
+        run("rank == 2 and sys.exit(75)")
+
+
+@pytest.mark.parametrize(
+    ("handler", "number", "status"),
+    [("on_interrupt(sys.exit)", 2, 0), ("on_interrupt(lambda: os._exit(130))", 2, -2), ("0", 2, -2), ("0", 15, -15)],
+)
+def test_a_signal_goes_to_rank_0_and_ends_the_parent_as_it_ends_that(handler, number, status):
+    line = f"from fng.local import on_interrupt; {handler}; print(flush=True); time.sleep(1000)"
+    command = [sys.executable, "-c", SCRIPT, line]
+    program = f"from fng.local import run_job; run_job({command!r}, 1, pass_signals=True)"
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        parent.send_signal(number)
+        assert parent.wait(60) == status
 
 
 def test_a_command_that_cannot_start_and_a_process_that_nobody_started():

@@ -257,9 +257,16 @@ def _add_cache_flags(command: argparse.ArgumentParser) -> None:
 
 def _add_server_flags(serve: argparse.ArgumentParser) -> None:
     add = serve.add_argument_group("the server").add_argument
-    add("--host", default="127.0.0.1", type=values.prose, help="on any other, it needs a key (default 127.0.0.1)")
-    add("--port", dest="http_port", metavar="PORT", type=values.whole(0, 65535), default=8000, help="(default 8000)")
-    text = "(default: FLUIDIC_API_KEY, which other users cannot see in the list of processes)"
+    add("--host", default="127.0.0.1", type=values.prose, help="to listen at (default 127.0.0.1)")
+    add(
+        "--port",
+        dest="http_port",
+        metavar="PORT",
+        type=values.whole(0, 65535),
+        default=8000,
+        help="for HTTP (default 8000)",
+    )
+    text = "that clients must send (default: FLUIDIC_API_KEY, or else a new one if other hosts can connect)"
     add("--api-key", type=values.key, default=os.environ.get("FLUIDIC_API_KEY") or None, metavar="KEY", help=text)
     text = "let the pages of this origin send requests. It may be repeated"
     add("--allow-origin", action="append", type=values.origin, default=[], metavar="URL", help=text)

@@ -25,7 +25,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def run(arguments: Namespace, seat: Rendezvous) -> None:
     model = load_model(arguments, seat)
     if seat.rank:
-        return serve_experts(model)
+        return serve_experts(model, arguments)
     tokenizer = load_tokenizer(arguments.model, **hub_options(arguments))
     if not tokenizer.chat_template:
         raise ValueError(f"{arguments.model} has no chat template. Use an instruction-tuned model, or `generate`.")
@@ -52,6 +52,8 @@ class _Conversation:
         while (text := self._read()) != "/exit":
             if text == "/clear":
                 self._messages = first_messages(self._arguments)
+            elif text in ("/help", "/?"):
+                _note(_HELP)
             elif text:
                 self._answer(text)
 
@@ -95,7 +97,11 @@ class _Conversation:
         except Refusal as refusal:
             if refusal.status >= 500:
                 raise
-            return _note(f"{refusal} To start over, type /clear.")
+            is_full = refusal.code == "context_length_exceeded"
+            reason = (
+                f"With this, the conversation would not fit into {self._engine.context} tokens." if is_full else refusal
+            )
+            return _note(f"{reason} To start over, type /clear.")
         print(flush=True)
         if answer:
             self._messages += question, {"role": "assistant", "content": answer}

@@ -75,6 +75,7 @@ def _answer_all(model: Any, tokenizer: Any, arguments: Namespace, prompts: dict[
             tokens += event.tokens
         while printed < len(results) and "new_tokens" in (result := results[printed]):
             text = f"{textwrap.indent(str(result['prompt']), '> ')}\n{result['text']}\n"
+            text += "(cut off by the limit on tokens)\n" * (result["finish_reason"] == "length")
             print(json.dumps(result) if arguments.json else text, flush=True)
             printed += 1
     rate = tokens / (time.perf_counter() - start)

@@ -45,6 +45,8 @@ def join_job(arguments: Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     seat = None
+    # A rank that was started by hand has a log of its own.
+    is_alone = getattr(arguments, "rank", None) is not None
     try:
         command = importlib.import_module(f"fluidic_cli._{arguments.command}")
         from fng.torch import launcher_rendezvous
@@ -54,28 +56,27 @@ def join_job(arguments: Namespace) -> int:
             raise ValueError(f"--ranks is {arguments.ranks}, but the launcher started {seat.world_size}. Leave it out.")
         command.run(arguments, seat)
     except KeyboardInterrupt:
-        _fail("interrupted", seat, 130)
+        _fail("interrupted", seat, is_alone, 130)
     except Exception as error:
         if arguments.traceback:
-            _fail(traceback.format_exc().rstrip(), seat)
+            _fail(traceback.format_exc().rstrip(), seat, is_alone)
         line = " ".join(str(error).split())
-        _fail(
-            line if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {line} (--traceback shows where)", seat
-        )
+        line = line if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {line} (--traceback shows where)"
+        _fail(line, seat, is_alone)
     return 0
 
 
-def _fail(message: str, seat: fng.Rendezvous | None, status: int = 1) -> NoReturn:
+def _fail(message: str, seat: fng.Rendezvous | None, is_alone: bool, status: int = 1) -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
     if not report_failure(message):
-        _print_once(message, seat)
+        _print_once(message, seat, is_alone)
     # An ordinary exit would stay to serve the other ranks.
     os._exit(status)
 
 
-def _print_once(message: str, seat: fng.Rendezvous | None) -> None:
-    if seat is None or _is_first(seat):
+def _print_once(message: str, seat: fng.Rendezvous | None, is_alone: bool) -> None:
+    if seat is None or is_alone or _is_first(seat):
         _print(message)
         if seat is not None:  # for peers that are still waiting to connect
             seat.decline(fng.SetupError(message), timeout=1)

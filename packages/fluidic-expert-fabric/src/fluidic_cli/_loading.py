@@ -20,6 +20,8 @@ def load_model(arguments: Namespace, seat: Rendezvous) -> Any:
         raise ValueError(f"There is no adapter_config.json in {arguments.adapter}. Pass a folder that PEFT has saved.")
     if seat.rank == 0:
         print(f"Loading {arguments.model} on {seat.world_size} rank{'s' * (seat.world_size > 1)}", file=sys.stderr)
+    elif _has_own_log(arguments):
+        print(f"Rank {seat.rank} is loading its part of {arguments.model}", file=sys.stderr)
     else:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -29,11 +31,19 @@ def load_model(arguments: Namespace, seat: Rendezvous) -> Any:
     return fef.load_adapter(model, arguments.adapter).eval() if arguments.adapter else model
 
 
-def serve_experts(model: Any) -> None:
+def _has_own_log(arguments: Namespace) -> bool:
+    return getattr(arguments, "rank", None) is not None
+
+
+def serve_experts(model: Any, arguments: Namespace) -> None:
     """Until rank 0 ends. An error here must not end that rank too, which may go on, or else tells its users why not."""
+    if _has_own_log(arguments):
+        print(f"Rank {fef.rank(model)} serves its experts", file=sys.stderr)
     try:
         while fef.serve(model):
             pass
+        if _has_own_log(arguments) and 0 in fef.stats(model).lost_ranks:
+            leave(model, "Rank 0 is lost. Start all ranks again.")
         fef.close(model)
     except Exception as error:
         leave(model, " ".join(str(error).split()))

@@ -21,7 +21,7 @@ _NOTICE_SECONDS = 5
 
 def run(arguments: Namespace, seat: Rendezvous) -> None:
     if seat.rank:
-        return _work(load_model(arguments, seat))
+        return _work(load_model(arguments, seat), arguments)
     front = http_front()(arguments.host, arguments.http_port, arguments.api_key, arguments.allow_origin)
     model, is_local = load_model(arguments, seat), os.path.exists(arguments.model)
     name = arguments.model_name or (os.path.basename(os.path.abspath(arguments.model)) if is_local else arguments.model)
@@ -30,11 +30,15 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
     def interrupt() -> None:
         if front.is_stopping:
             os._exit(130)
-        print("\nFinishing the open requests. Press Ctrl-C again to drop them.", file=sys.stderr)
-        front.stop()
+        stop("\nFinishing the open requests. Press Ctrl-C again to drop them.")
+
+    def stop(notice: str) -> None:
+        if not front.is_stopping:
+            front.stop()
+            os.write(2, f"{notice}\n".encode())  # print may not be called inside another print
 
     def announce() -> None:
-        signal.signal(signal.SIGTERM, lambda *_: front.stop())
+        signal.signal(signal.SIGTERM, lambda *_: stop("Finishing the open requests."))
         on_interrupt(interrupt)
         facts = {"url": front.url, "model": name, "context": engine.context, "cache_tokens": engine.cache_tokens}
         if arguments.json:
@@ -54,7 +58,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
     fef.close(model)
 
 
-def _work(model: Any) -> None:
+def _work(model: Any, arguments: Namespace) -> None:
     """A supervisor may signal all ranks at once, and rank 0 then needs this one for its open requests."""
     worker = Worker(model)
 
@@ -67,4 +71,4 @@ def _work(model: Any) -> None:
         timer.start()
 
     signal.signal(signal.SIGTERM, on_signal)
-    serve_experts(model)
+    serve_experts(model, arguments)

@@ -115,7 +115,7 @@ def test_limits_schemas_and_forced_calls(server, script, stream):
     assert (cut.status, cut.incomplete_details.reason, cut.output_text) == ("incomplete", "max_output_tokens", "ab")
     assert [each.token for each in cut.output[0].content[0].logprobs] == ["a", "b"]
     assert respond(server, stream, input="a", extra_body={"stop": "d"}).output_text == "abc"
-    with pytest.raises(anthropic.BadRequestError, match="not among the tools"):
+    with pytest.raises(anthropic.BadRequestError, match="no such tool"):
         message(server, stream, tools=CLAUDE_TOOLS, tool_choice={"type": "tool"})
     assert message(server, stream, max_tokens=2).stop_reason == "max_tokens"
     format, quick = {"type": "json_schema", "schema": {"const": [1]}}, {"thinking": {"type": "disabled"}}

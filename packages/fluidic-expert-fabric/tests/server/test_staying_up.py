@@ -126,7 +126,7 @@ def test_no_value_in_any_field_is_an_error_of_the_server(server, path, data):
         ({"logit_bias": {"288": 1}}, 400, "0 to 287"),
         ({"guided_regex": "a"}, 400, "cannot honour guided_regex"),
         ({"modalities": ["audio"]}, 400, "modalities"),
-        ({"tool_choice": "required"}, 400, "not among the tools"),
+        ({"tool_choice": "required"}, 400, "no such tool"),
         ({"chat_template_kwargs": {"chat_template": "a"}}, 400, "cannot set chat_template"),
         ({"response_format": {"type": "json_schema", "schema": {"uniqueItems": True}}}, 400, "uniqueItems"),
         ({"response_format": {"type": "json_schema", "schema": {"$ref": "file:///none.json"}}}, 400, "schema"),

@@ -109,7 +109,7 @@ class Meeting:
         if self._door.get(f"entered/{self.seat.rank}") is True:
             raise SetupError(
                 f"Another process has already joined as rank {self.seat.rank}. Give each process its own "
-                "RANK, and each job its own MASTER_PORT."
+                "RANK, and each job its own MASTER_PORT. A lost rank cannot join again, so then restart all ranks."
             )
         self._door.set(f"entered/{self.seat.rank}", True)
 

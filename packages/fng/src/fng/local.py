@@ -26,7 +26,7 @@ LEFT = os.EX_TEMPFAIL
 _ERRORS_FD = "FNG_ERRORS_FD"
 _PR_SET_PDEATHSIG = 1
 # A terminal sends its SIGINT to the ranks too. So they ignore that, and get another signal in its place.
-_PASSED_AS = {signal.SIGINT: signal.SIGUSR1, signal.SIGTERM: signal.SIGTERM}
+_PASSED_AS: dict[int, int] = {signal.SIGINT: signal.SIGUSR1, signal.SIGTERM: signal.SIGTERM}
 
 
 def launched() -> bool:
@@ -57,7 +57,7 @@ def run_job(
     Args:
         port: where the ranks meet. By default they meet in a memory file.
         spare: the ranks whose kill is no failure, unless the others report it as one.
-        pass_signals: leave SIGTERM and Ctrl-C to rank 0. Until that has called `on_interrupt`, Ctrl-C ends the job.
+        pass_signals: leave SIGTERM and Ctrl-C to rank 0. If one ends it, it ends this process too.
     """
     count = check_count("count", count, most=1024)
     parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
@@ -73,6 +73,7 @@ def run_job(
         "TORCH_CPP_LOG_LEVEL": "FATAL",
     }
     ranks: list[subprocess.Popen[bytes]] = []
+    received: list[int] = []
     with ExitStack() as cleanup:
         errors, writer = os.pipe()
         cleanup.callback(os.close, errors)
@@ -82,19 +83,21 @@ def run_job(
             port = free_port()
             shared |= cleanup.enter_context(store_file(port))
         cleanup.callback(_end, ranks)
+        for number in _PASSED_AS if pass_signals else ():
+            cleanup.callback(signal.signal, number, signal.signal(number, lambda got, _: received.append(got)))
         try:
             for rank in range(count):
                 variables = shared | job_variables(rank, count, port)
                 ranks.append(subprocess.Popen(command, env=variables, pass_fds=[writer], preexec_fn=follow_parent))
         except OSError as error:
             raise SetupError(f"Cannot start {count} ranks: {error}. Check the command, or use fewer.") from error
-        for number in _PASSED_AS if pass_signals else ():
-            before = signal.signal(number, lambda got, _: ranks[0].send_signal(_PASSED_AS[signal.Signals(got)]))
-            cleanup.callback(signal.signal, number, before)
-        if failure := _first_failure(ranks, errors, spare):
-            if pass_signals and ranks[0].returncode == -_PASSED_AS[signal.SIGINT]:
-                raise KeyboardInterrupt
-            raise FabricError(failure)
+        failure = _first_failure(ranks, errors, spare, received)
+    if pass_signals and ranks[0].returncode in (130, -_PASSED_AS[signal.SIGINT]):
+        raise KeyboardInterrupt
+    if pass_signals and ranks[0].returncode == -signal.SIGTERM:
+        signal.raise_signal(signal.SIGTERM)  # a supervisor takes that for a clean end
+    if failure:
+        raise FabricError(failure)
 
 
 def on_interrupt(handler: Callable[[], None]) -> None:
@@ -148,12 +151,16 @@ def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
         process.wait()
 
 
-def _first_failure(ranks: list[subprocess.Popen[bytes]], errors: int, spare: Collection[int]) -> str | None:
+def _first_failure(
+    ranks: list[subprocess.Popen[bytes]], errors: int, spare: Collection[int], received: list[int]
+) -> str | None:
     """The others notice a kill of one of the `spare` ranks themselves, and say so if they cannot go on."""
     reports = select.poll()
     reports.register(errors, select.POLLIN)
     while True:
         reports.poll(50)
+        while received:
+            ranks[0].send_signal(_PASSED_AS[received.pop(0)])
         codes = [process.poll() for process in ranks]
         killed = {rank: _killed(rank, code) for rank, code in enumerate(codes) if code and (code < 0 or code == LEFT)}
         if needed := [rank for rank in killed if rank not in spare or len(killed) == len(ranks)]:

@@ -115,5 +115,7 @@ def _json_rule(schema: Json, lenient: bool = False) -> str:
 
 
 def _unusable(matcher: LLMatcher) -> Refusal:
-    reason = matcher.get_error().partition("\n")[0][:300]
-    return Refusal(f"An answer cannot be held to this schema ({reason}). Simplify it.", param="response_format")
+    reason = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])[:300]
+    return Refusal(
+        f"An answer cannot be held to this schema ({reason}). Correct or simplify it.", param="response_format"
+    )

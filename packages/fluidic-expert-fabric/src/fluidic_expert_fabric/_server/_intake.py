@@ -110,7 +110,7 @@ class Intake:
             )
         names = [each["function"]["name"] for each in chat.tools]
         if chat.tool_choice == "required" and not (names if chat.only_tool is None else chat.only_tool in names):
-            raise Refusal("tool_choice asks for a tool that is not among the tools. Add it.", param="tool_choice")
+            raise Refusal("tool_choice asks for a call, but tools has no such tool. Add it.", param="tool_choice")
         if names and chat.tool_choice != "none" and not (self._prompts.dialect.calls or self._own_template):
             raise Refusal("The server does not know how this model writes calls. Leave out the tools.", param="tools")
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ class Prompts:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        tokenizer.model_max_length = sys.maxsize  # or it would warn of a prompt that is refused anyway
         templates = tokenizer.chat_template or ""
         self.template: str = "".join(templates.values()) if isinstance(templates, dict) else templates
         self.dialect = dialect_of(self.template)

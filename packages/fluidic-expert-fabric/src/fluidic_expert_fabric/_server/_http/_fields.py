@@ -81,7 +81,7 @@ class Body(Fields):
         _check_values(given)
         for name, neutral in cls.unsupported.items() if isinstance(given, dict) else ():
             if given.get(name) and given[name] not in neutral:
-                raise Refusal(f"This server cannot honour {name}. Leave it out.", param=name)
+                raise Refusal(f"This server cannot honour {name} in this API. Leave it out.", param=name)
         return cls.of(given)
 
     def request(self) -> Request:

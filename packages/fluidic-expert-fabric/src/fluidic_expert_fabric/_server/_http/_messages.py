@@ -83,7 +83,11 @@ class _Output(Fields):
 
 
 class MessageBody(Body):
-    unsupported = {**Body.unsupported, "mcp_servers": (), "container": ()}  # noqa: RUF012
+    unsupported = {  # noqa: RUF012
+        **Body.unsupported,
+        **dict.fromkeys(("mcp_servers", "container", "stop", "response_format", "logprobs"), ()),
+        "n": (1,),
+    }
     messages: Annotated[Many[_Message], Field(min_length=1)]
     system: str | Many[_Block] = ""
     max_tokens: Count | None = None
@@ -122,7 +126,8 @@ class MessageBody(Body):
                 yield Function.of(given | {"parameters": given.get("input_schema")}, "tools", number).tool()
             elif not kind.startswith(_SKIPPED_TOOLS):
                 raise Refusal(
-                    f"This server has no tool of the type {kind[:50]}. Give it an input_schema.", param="tools"
+                    f"A tool has the type {kind[:50]}. Give it only a name, a description and an input_schema.",
+                    param="tools",
                 )
 
 

@@ -80,6 +80,8 @@ class ResponseBody(Body):
     unsupported = {  # noqa: RUF012
         **Body.unsupported,
         **dict.fromkeys(("previous_response_id", "conversation", "background", "prompt"), ()),
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "response_format", "reasoning_effort"), ()),
+        "n": (1,),
     }
     input: str | Annotated[Many[_Item], Field(min_length=1)]
     instructions: str | None = None

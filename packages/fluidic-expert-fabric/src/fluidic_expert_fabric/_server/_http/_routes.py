@@ -43,6 +43,7 @@ def application(engine: Engine, worker: Worker, name: str, queue: int) -> FastAP
     desk, page = Desk(engine, name, scheduler.most + queue), Path(__file__).with_name("page.html").read_text("utf-8")
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "fluidic"}
     card |= {"type": "model", "display_name": name, "max_model_len": engine.context}
+    card |= {"created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "max_input_tokens": engine.context}
 
     def status() -> Json:
         running, cache = len(scheduler.running), scheduler.prefixes
@@ -102,7 +103,7 @@ def application(engine: Engine, worker: Worker, name: str, queue: int) -> FastAP
 
     @app.exception_handler(HTTPException)
     async def unknown(request: Request, error: HTTPException) -> Response:
-        text = f"This server has no such {request.method[:20]}. POST to one of {', '.join(_APIS)}."
+        text = f"There is no {request.method[:20]} {request.scope['path'][:200]}. POST to one of {', '.join(_APIS)}."
         return refused(Refusal(text, error.status_code), request.scope["path"])
 
     return app
