@@ -159,10 +159,14 @@ def test_gpt_oss_with_an_adapter_on_two_ranks_finishes_its_requests_on_sigterm(t
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=experts, init_lora_weights=False)
     model = peft.get_peft_model(saved(tmp_path / "model", "gpt_oss"), config)
     model.save_pretrained(tmp_path / "adapter")
-    with served(tmp_path / "model", "--ranks", 2, "--adapter", tmp_path / "adapter") as server:
+    words, merged = (tmp_path / "model", "--adapter", tmp_path / "adapter"), model.merge_and_unload()
+    result = json.loads(printed_by_fluidic(2, "generate", *words, "--prompt", "Hi", "--max-new-tokens", 9, "--json"))
+    assert result["text"] == answer_to(merged, [{"role": "user", "content": "Hi"}], 9)
+    with served(*words, "--ranks", 2, "--transport", "tcp") as server:
+        assert [len(each["experts"]) for each in server.http.get("/status").json()["ranks"]] == [2, 2]
         # As systemd does.
         everybody = [server.process, *server.ranks]
-        under_load(server, model.merge_and_unload(), lambda: [each.terminate() for each in everybody], 60)
+        under_load(server, merged, lambda: [each.terminate() for each in everybody], 60)
         assert server.process.wait(60) == 0, server.process.errors()
         assert not any(map(psutil.Process.is_running, server.ranks))
 
