@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -55,6 +56,10 @@ def under_load(server, model, event, tokens=150):
     assert texts == [plain_text(model, TOKENIZER, each, tokens) for each in prompts]
 
 
+def busy_workers(server):
+    return [each["rank"] for each in server.http.get("/status").json()["ranks"][1:] if any(each["rows_per_expert"])]
+
+
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "<b>tiny"
@@ -63,7 +68,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with served(tiny[0], "--ranks", 2, "--replicas", 2, "--host", "0.0.0.0", "--max-context", 1024) as found:
+    with served(tiny[0], "--ranks", 3, "--replicas", 2, "--host", "0.0.0.0", "--max-context", 1024) as found:
         yield found
 
 
@@ -124,7 +129,7 @@ def test_the_page_in_a_browser_and_streams_that_outlive_a_worker(server, tiny):
         page.get_by_label("API key").fill(server.key)
         page.get_by_text("Use key").click()
         expect(page.locator("h1")).to_have_text("<b>tiny")
-        expect(page.locator("#ranks .alive")).to_have_count(2)
+        expect(page.locator("#ranks .alive")).to_have_count(3)
         expect(page.locator("#ranks tr").first).to_contain_text(socket.gethostname())
         expect(page.locator(".cells span")).to_have_count(8)
 
@@ -147,11 +152,16 @@ def test_the_page_in_a_browser_and_streams_that_outlive_a_worker(server, tiny):
         assert page.locator("#talk img, #talk script, h1 b").count() == 0
         expect(page.locator(".cells span:not([title$=' 0 rows'])").first).to_be_visible()
 
-        under_load(server, tiny[1], server.ranks[1].kill)
+        # Rank 0 holds all experts but one, which one of the others computes for it.
+        (victim,) = busy_workers(server)
+        under_load(server, tiny[1], server.ranks[victim].kill)
+        assert "".join(pieces(server, [1, 2], 50)) == plain_text(tiny[1], TOKENIZER, [1, 2], 50)
+        while busy_workers(server) != [1, 2]:  # a status may be half a second old
+            time.sleep(0.1)
         expect(page.locator("#ranks .lost")).to_have_count(1)
         assert not errors and all(each.startswith(server.url) for each in addresses)
-    assert server.http.get("/health").json() == {"status": "ok", "ranks": 2, "lost_ranks": [1]}
-    assert 'fluidic:ranks_alive{model_name="<b>tiny"} 1.0' in server.http.get("/metrics").text
+    assert server.http.get("/health").json() == {"status": "ok", "ranks": 3, "lost_ranks": [victim]}
+    assert 'fluidic:ranks_alive{model_name="<b>tiny"} 2.0' in server.http.get("/metrics").text
 
 
 def test_gpt_oss_with_an_adapter_on_two_ranks_finishes_its_requests_on_sigterm(tmp_path):

@@ -24,10 +24,12 @@ def refused(refusal: Refusal, path: str) -> Response:
 
 
 class Guard:
-    """Args:
-    is_local: whether only this machine can connect. Any page in its browser still can, also under a name of the
-        page's own that leads here.
-    origins: the other pages that may send requests.
+    """Stands before all paths.
+
+    Args:
+        is_local: whether only this machine can connect. Any page in its browser still can, also under a name of the
+            page's own that leads here.
+        origins: the other pages that may send requests.
     """
 
     def __init__(self, app: ASGIApp, key: str | None, is_local: bool, origins: Collection[str]) -> None:
