@@ -21,7 +21,7 @@ BENCH_PARTS = (
 # `--only quantized` stands for these. They take long, and so run only when they are named.
 QUANTIZED_PARTS = ("packed-layer", "packed-memory", "kt-kernel", "llama.cpp")
 _QUANTIZED, _OFF = ("int8", "int4", "mxfp4", "fp8"), "off"
-_LASTING = "serve", "chat"
+LASTING = "serve", "chat"
 _MODEL = "a hub name, a folder or a .gguf file"
 
 
@@ -58,7 +58,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         if name != "chat":
             added.add_argument("--json", action="store_true", help="print the result as JSON")
         job = added.add_argument_group("the job")
-        if name in _LASTING:
+        if name in LASTING:
             job.add_argument("--rank", type=values.whole(0, 1023), metavar="R", help="be only this one of the --ranks")
             job.add_argument("--master", type=values.address, metavar="HOST:PORT", help="where the ranks meet rank 0")
         else:
@@ -195,7 +195,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     plan = commands.add_parser("plan", help=summary, description=summary)
     _add_plan_flags(plan)
     arguments = parser.parse_args(words)
-    if arguments.command in _LASTING:
+    if arguments.command in LASTING:
         _check_seat(commands.choices[arguments.command], arguments)
     if arguments.command == "plan":
         if (ranks := arguments.hosts * arguments.ranks_per_host) > 1024:
@@ -343,6 +343,11 @@ def quantize_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that are keywords of `fef.from_pretrained`, but not of a fabric."""
     return hub_options(arguments) | quantize_options(arguments)
+
+
+def is_started_alone(arguments: argparse.Namespace) -> bool:
+    """With `--rank`, and so with a log of its own."""
+    return getattr(arguments, "rank", None) is not None
 
 
 def job_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 import fng
+from fluidic_cli._arguments import LASTING, is_started_alone
 from fng.local import report_failure, run_job
 
 _EXPECTED = (fng.FabricError, ValueError, OSError, ImportError)
@@ -21,7 +22,7 @@ def start_ranks(arguments: Namespace, words: Sequence[str]) -> int:
     """Run this command again as each rank."""
     count = arguments.ranks or arguments.default_ranks
     # Rank 0 has the prompts.
-    is_lasting = arguments.command in ("serve", "chat")
+    is_lasting = arguments.command in LASTING
     first_spare = 1 if is_lasting else {"generate": 1, "drill": 0}.get(arguments.command, count)
     command = [sys.executable, "-P", "-m", "fluidic_cli", *words]
     try:
@@ -44,9 +45,7 @@ def join_job(arguments: Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
-    seat = None
-    # A rank that was started by hand has a log of its own.
-    is_alone = getattr(arguments, "rank", None) is not None
+    seat, is_alone = None, is_started_alone(arguments)
     try:
         command = importlib.import_module(f"fluidic_cli._{arguments.command}")
         from fng.torch import launcher_rendezvous

@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub.utils import enable_progress_bars
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import job_options, model_options
+from fluidic_cli._arguments import is_started_alone, job_options, model_options
 from fluidic_expert_fabric.serving import Sampling
 from fng import Rendezvous
 from fng.local import LEFT
@@ -20,7 +20,7 @@ def load_model(arguments: Namespace, seat: Rendezvous) -> Any:
         raise ValueError(f"There is no adapter_config.json in {arguments.adapter}. Pass a folder that PEFT has saved.")
     if seat.rank == 0:
         print(f"Loading {arguments.model} on {seat.world_size} rank{'s' * (seat.world_size > 1)}", file=sys.stderr)
-    elif _has_own_log(arguments):
+    elif is_started_alone(arguments):
         print(f"Rank {seat.rank} is loading its part of {arguments.model}", file=sys.stderr)
     else:
         transformers.logging.set_verbosity_error()
@@ -31,18 +31,14 @@ def load_model(arguments: Namespace, seat: Rendezvous) -> Any:
     return fef.load_adapter(model, arguments.adapter).eval() if arguments.adapter else model
 
 
-def _has_own_log(arguments: Namespace) -> bool:
-    return getattr(arguments, "rank", None) is not None
-
-
 def serve_experts(model: Any, arguments: Namespace) -> None:
     """Until rank 0 ends. An error here must not end that rank too, which may go on, or else tells its users why not."""
-    if _has_own_log(arguments):
+    if is_started_alone(arguments):
         print(f"Rank {fef.rank(model)} serves its experts", file=sys.stderr)
     try:
         while fef.serve(model):
             pass
-        if _has_own_log(arguments) and 0 in fef.stats(model).lost_ranks:
+        if is_started_alone(arguments) and 0 in fef.stats(model).lost_ranks:
             leave(model, "Rank 0 is lost. Start all ranks again.")
         fef.close(model)
     except Exception as error:

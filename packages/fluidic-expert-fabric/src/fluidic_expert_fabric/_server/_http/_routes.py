@@ -93,9 +93,11 @@ def application(engine: Engine, worker: Worker, name: str, queue: int) -> FastAP
         verdict = {"status": "failed", "reason": failure} if failure else {"status": "ok"}
         return JSONResponse(verdict | ranks, 503 if failure else 200)
 
+    page_headers = {"Content-Security-Policy": _policy_for(page)}
+
     @app.api_route("/", methods=["GET", "HEAD"])
     async def first_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _policy_for(page)})
+        return HTMLResponse(page, headers=page_headers)
 
     # These two ask the other ranks, and so run on threads.
     app.get("/status")(lambda: JSONResponse(status()))
