@@ -102,16 +102,16 @@ void bind_transports(nb::module_& module) {
   Py_AtExit(Network::halt_all);
 }
 
-// For each rank, the link to it or the network that has one.
-using Ways = std::vector<std::variant<std::shared_ptr<Link>, std::shared_ptr<Network>>>;
+// For each rank, the link to it or the network that has one, or nothing if it is absent.
+using Ways = std::vector<std::optional<std::variant<std::shared_ptr<Link>, std::shared_ptr<Network>>>>;
 
 std::shared_ptr<Grid> make_grid(std::shared_ptr<Heap> heap, const Ways& ways, int rank, double peer_timeout,
                                 double step_timeout, bool survive) {
   Links links;
   Networks networks;
   for (const auto& way : ways) {
-    const auto* network = std::get_if<1>(&way);
-    links.push_back(network ? (*network)->link(links.size()) : std::get<0>(way));
+    const auto* network = way ? std::get_if<1>(&*way) : nullptr;
+    links.push_back(network ? (*network)->link(links.size()) : way ? std::get<0>(*way) : nullptr);
     if (network && !std::ranges::count(networks, *network)) networks.push_back(*network);
   }
   return std::make_shared<Grid>(heap, links, networks, rank,
@@ -163,6 +163,9 @@ void bind_grid(nb::module_& module) {
       .def("end_job", [](Grid& self, const std::string& why) { self.liveness().end_job(why); })
       .def("start_surviving", [](Grid& self) { self.liveness().start_surviving(); })
       .def("set_mark", &Grid::set_mark, kWithoutGil)
+      .def("recall_mark", &Grid::recall_mark)
+      .def("waive_majority", [](Grid& self, bool waived) { self.liveness().waive_majority(waived); })
+      .def("expel", [](Grid& self, int peer, const std::string& reason) { self.liveness().expel(peer, reason); })
       .def("mark_of", &Grid::mark_of)
       .def("cut", &Grid::cut)
       .def("leave", &Grid::leave, kWithoutGil)
@@ -237,6 +240,7 @@ void bind_exchange(nb::module_& module) {
           },
           kWithoutGil)
       .def("members", &Exchange::members)
+      .def("most_bytes", &Exchange::most_bytes)
       .def(
           "add_up",
           [](Exchange& self, uintptr_t values, int64_t count, DType dtype, float scale) {

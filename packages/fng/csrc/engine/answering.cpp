@@ -47,8 +47,8 @@ bool Engine::asks(int peer, const Engine* waiter) const {
 Letter Engine::request_of(int peer) const {
   const Letter letter = slots_.letter(peer, kRequest);
   const int64_t most = letter.kind == Kind::kRows ? layout().capacity : regions_.most_bytes();
-  if (letter.kind > Kind::kBytes || letter.to != grid_.incarnation(rank_) || letter.count > most ||
-      letter.count < (letter.kind == Kind::kRows) || slots_.latest(peer, kRequest) != lanes_[peer].taken + 1)
+  if (letter.kind > Kind::kBytes || letter.count > most || letter.count < (letter.kind == Kind::kRows) ||
+      slots_.latest(peer, kRequest) != lanes_[peer].taken + 1)
     throw exchange_->garbled(peer);
   return letter;
 }
@@ -112,10 +112,10 @@ void Engine::answer_bytes(int peer, const Letter& letter) {
     const auto* question = reinterpret_cast<const char*>(regions_.bytes(peer, kRequest));
     answer = host_->respond({question, size_t(letter.count)}, regions_.most_bytes());
   }
-  if (!answer) return post_answer(peer, {.kind = Kind::kBytes, .to = 0, .refuses = 0});
+  if (!answer) return post_answer(peer, {.kind = Kind::kBytes, .refuses = 0});
   const int64_t count = std::min<int64_t>(answer->size(), regions_.most_bytes());
   regions_.put_bytes(peer, kAnswer, reinterpret_cast<const std::byte*>(answer->data()), count);
-  post_answer(peer, {Kind::kBytes, 0, count});
+  post_answer(peer, {Kind::kBytes, count});
 }
 
 // The sums start with those of this rank's `own` rows, if it has any.
@@ -146,7 +146,7 @@ Host::Sums Engine::answer_rows(std::span<const int> peers, const Piece* own, uin
     // Those that did not name a refused key are computed again without the others.
     const std::span keys(piece.labels.keys, count * layout().keys_per_row);
     if (sums.refuses < 0 || pieces.size() == 1 || std::ranges::count(keys, sums.refuses))
-      post_answer(piece.rank, {.kind = Kind::kRows, .to = 0, .count = count, .refuses = sums.refuses});
+      post_answer(piece.rank, {.kind = Kind::kRows, .count = count, .refuses = sums.refuses});
   }
   return sums;
 }

@@ -91,8 +91,7 @@ void Engine::await_answers(const Visit& visit, const std::vector<int>& peers) {
 std::optional<Letter> Engine::answer_of(int peer, Kind kind) const {
   if (liveness_.is_lost(peer)) return std::nullopt;
   const Letter letter = slots_.letter(peer, kAnswer);
-  if (letter.kind != kind || letter.to != grid_.incarnation(rank_) || letter.refuses < -1 ||
-      letter.refuses >= exchange_->num_keys() || letter.count < 0 ||
+  if (letter.kind != kind || letter.refuses < -1 || letter.refuses >= exchange_->num_keys() || letter.count < 0 ||
       (kind == Kind::kBytes && letter.count > regions_.most_bytes()))
     throw exchange_->garbled(peer);
   return letter;
@@ -132,7 +131,7 @@ Engine::Chunk Engine::submit(const Rows& rows, int64_t first) {
     std::optional<Computing> moving;
     if (regions_.device) moving.emplace(*this);
     const auto post = [&](const Chunk::Share& share) {
-      post_request(share.rank, {Kind::kRows, 0, std::ssize(share.tokens), 0, rows.layer, rows.variant});
+      post_request(share.rank, {Kind::kRows, std::ssize(share.tokens), 0, rows.layer, rows.variant});
     };
     uint64_t bytes = 0;
     for (const Chunk::Share& share : chunk.shares_) {
@@ -226,7 +225,7 @@ std::optional<std::string> Engine::ask(int peer, const std::string& question) {
     hold(visit, {peer}, chunk);
     post_stamps();
     regions_.put_bytes(peer, kRequest, reinterpret_cast<const std::byte*>(question.data()), question.size());
-    post_request(peer, {Kind::kBytes, 0, std::ssize(question)});
+    post_request(peer, {Kind::kBytes, std::ssize(question)});
     await_answers(visit, chunk.held_);
     const auto letter = answer_of(peer, Kind::kBytes);
     if (!letter || letter->refuses >= 0) return std::nullopt;

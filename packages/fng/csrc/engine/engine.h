@@ -105,7 +105,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // From any thread: every layer goes to the host until it next prepares.
   void bypass();
   // The next request has the host route round all losses again.
-  void forget_losses() { routed_losses_ = 0; }
+  void forget_losses() { routed_losses_ = -1; }
   // The host has rerouted for one call only.
   void note_detour() { detoured_ = true; }
   // Of this thread's call: nothing if there is none, and else whether it serves.

@@ -13,11 +13,10 @@ namespace fng {
 // The number is also that of the slot's region.
 enum Way { kRequest, kAnswer };
 
-enum class Kind : uint32_t { kRows, kBytes };
+enum class Kind : uint64_t { kRows, kBytes };
 
 struct Letter {
   Kind kind;
-  uint32_t to;        // the incarnation of the rank for which it is meant
   int64_t count = 0;  // of rows or bytes
   uint64_t span = 0, layer = 0, variant = 0;
   int64_t refuses = -1;  // in an answer: a key for which it has no sums, or for bytes any other number
@@ -32,11 +31,8 @@ class Slots {
 
   Slots(Grid& grid, uint64_t base) : grid_(grid), base_(base) {}
 
-  // The number of the latest letter from this incarnation of `peer`. They count from 1.
-  uint64_t latest(int peer, Way way) const {
-    const uint64_t signal = grid_.heap().load(at(peer, way) + offsetof(Line, signal));
-    return signal >> kNumberBits == grid_.incarnation(peer) ? signal & ((uint64_t{1} << kNumberBits) - 1) : 0;
-  }
+  // The number of the latest letter from `peer`. They count from 1.
+  uint64_t latest(int peer, Way way) const { return grid_.heap().load(at(peer, way) + offsetof(Line, signal)); }
 
   Letter letter(int peer, Way way) const {
     Letter letter;
@@ -45,11 +41,10 @@ class Slots {
   }
 
   // After the payload. If it throws, the peer sees nothing.
-  void post(int peer, Way way, uint64_t number, Letter letter) {
-    const uint64_t line = at(grid_.rank(), way), incarnation = grid_.incarnation(grid_.rank());
-    letter.to = grid_.incarnation(peer);
+  void post(int peer, Way way, uint64_t number, const Letter& letter) {
+    const uint64_t line = at(grid_.rank(), way);
     grid_.put_at(peer, line, &letter, sizeof letter);
-    grid_.signal_at(peer, line + offsetof(Line, signal), incarnation << kNumberBits | number);
+    grid_.signal_at(peer, line + offsetof(Line, signal), number);
   }
 
   // A rank that makes requests changes this now and then, also for the ranks that get none of them.
@@ -84,8 +79,6 @@ class Slots {
   }
 
  private:
-  static constexpr int kNumberBits = 48;
-
   struct alignas(kLine) Line {
     Letter letter;
     uint64_t signal;

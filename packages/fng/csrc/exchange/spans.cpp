@@ -19,6 +19,8 @@ uint32_t History::folded() const { return (members + mix(committed)) >> 32; }
 
 Spans::Spans(Grid& grid, uint64_t base) : grid_(grid), base_(base), gone_(grid.ranks()), members_(grid.ranks()) {
   std::iota(members_.begin(), members_.end(), 0);
+  for (const int rank : grid.absent()) gone_[rank] = true, ++losses_;
+  drop_lost_members();
 }
 
 // No stale stamp is near a later span's.

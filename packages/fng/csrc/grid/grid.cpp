@@ -24,21 +24,43 @@ Error has_closed(int peer) {
                {peer});
 }
 
+class DeadEnd final : public Link {
+  uint64_t put(uint64_t, const void*, uint64_t bytes, Urgency) override { return bytes; }
+  size_t put_rows(uint64_t, const void*, uint64_t, std::span<const int64_t> rows) override { return rows.size(); }
+  bool signal(uint64_t, uint64_t, Urgency) override { return true; }
+  bool delivered() override { return true; }
+  std::optional<std::string> failure() override { return "it has not come back"; }
+  void cut() override {}
+};
+
+std::vector<int> without_link(const Links& links) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(links); ++rank)
+    if (!links[rank]) ranks.push_back(rank);
+  return ranks;
+}
+
+Links with_dead_ends(Links links) {
+  for (auto& link : links)
+    if (!link) link = std::make_shared<DeadEnd>();
+  return links;
+}
+
 }  // namespace
 
 Grid::Grid(std::shared_ptr<Heap> heap, Links links, Networks networks, int rank, const Patience& patience,
            std::function<void()> interrupt, std::function<void(const std::string&)> warn)
     : heap_(std::move(heap)),
-      links_(std::move(links)),
+      absent_(without_link(links)),
+      links_(with_dead_ends(std::move(links))),
       networks_(std::move(networks)),
-      incarnations_(links_.size()),
       rank_(rank),
       peer_timeout_(patience.peer_timeout),
       step_timeout_(patience.step_timeout),
       interrupt_(std::move(interrupt)),
       warn_(std::move(warn)),
       process_(getpid()),
-      liveness_(std::make_unique<Liveness>(*heap_, links_, rank, patience)) {}
+      liveness_(std::make_unique<Liveness>(*heap_, links_, rank, patience, absent_)) {}
 
 Grid::~Grid() {
   if (getpid() == process_) {
@@ -166,6 +188,11 @@ uint64_t Grid::wait_for_signal(uint64_t offset, uint64_t value, int source) {
 
 void Grid::set_mark(uint64_t value) {
   for (int peer = 0; peer < ranks(); ++peer) signal_at(peer, liveness_->mark(rank_), value);
+}
+
+void Grid::recall_mark(int rank, uint64_t value) {
+  check_rank(rank);
+  signal_at(rank_, liveness_->mark(rank), value);
 }
 
 uint64_t Grid::mark_of(int rank) const {

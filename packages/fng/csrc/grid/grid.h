@@ -21,15 +21,16 @@ using Networks = std::vector<std::shared_ptr<Network>>;
 // So any thread may drop the last one, also while the interpreter ends.
 class Grid : public std::enable_shared_from_this<Grid> {
  public:
-  // `links[rank]` leads to this rank's own heap. `interrupt` runs between sleeps, and throws to end a wait.
+  // `links[rank]` leads to this rank's own heap, and a rank that is absent has none.
+  // `interrupt` runs between sleeps, and throws to end a wait.
   Grid(std::shared_ptr<Heap> heap, Links links, Networks networks, int rank, const Patience& patience,
        std::function<void()> interrupt, std::function<void(const std::string&)> warn);
   ~Grid();
 
   int rank() const { return rank_; }
   int ranks() const { return links_.size(); }
-  // How many processes have had this rank's number before its present one.
-  uint64_t incarnation(int rank) const { return incarnations_[rank]; }
+  // The ranks that were lost before this grid was made.
+  const std::vector<int>& absent() const { return absent_; }
   const Heap& heap() const { return *heap_; }
   Seconds step_timeout() const { return step_timeout_; }
   bool survives() const { return liveness_->survives(); }
@@ -79,6 +80,8 @@ class Grid : public std::enable_shared_from_this<Grid> {
 
   // Peers see the mark before anything that this rank sends later.
   void set_mark(uint64_t value);
+  // For a rank that is absent, in this rank's heap alone.
+  void recall_mark(int rank, uint64_t value);
   uint64_t mark_of(int rank) const;
 
   void cut(int peer) { liveness_->cut(peer); }
@@ -97,9 +100,9 @@ class Grid : public std::enable_shared_from_this<Grid> {
   void check_signal(uint64_t offset) const;
 
   const std::shared_ptr<Heap> heap_;
+  const std::vector<int> absent_;
   const Links links_;
   const Networks networks_;
-  const std::vector<uint16_t> incarnations_;
   const int rank_;
   const Seconds peer_timeout_, step_timeout_;
   const std::function<void()> interrupt_;

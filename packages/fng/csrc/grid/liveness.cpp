@@ -9,7 +9,7 @@
 
 namespace fng {
 
-Liveness::Liveness(Heap& heap, const Links& links, int rank, const Patience& patience)
+Liveness::Liveness(Heap& heap, const Links& links, int rank, const Patience& patience, const std::vector<int>& absent)
     : heap_(heap),
       links_(links),
       rank_(rank),
@@ -19,6 +19,11 @@ Liveness::Liveness(Heap& heap, const Links& links, int rank, const Patience& pat
       peer_timeout_(patience.peer_timeout),
       survive_(patience.survive),
       untold_(ranks_) {
+  for (const int each : absent) {
+    lost_[each / 64] |= uint64_t{1} << each % 64;
+    reasons_ += rank_name(each) + " has not come back. ";
+  }
+  losses_ = absent.size();
   if (ranks_ == 1) return;
   thread_ = std::thread([this] { beat(); });
   pthread_setname_np(thread_.native_handle(), "fng-heartbeat");
@@ -71,7 +76,14 @@ bool Liveness::has_majority() const {
     // One that counted this rank as lost may have gone on, and ended in good order.
     possible += !lost || !stopped || std::ranges::count(named, rank_);
   }
-  return 2 * live > possible;
+  return majority_waived_ || 2 * live > possible;
+}
+
+void Liveness::expel(int peer, const std::string& reason) {
+  if (peer < 0 || peer >= ranks_ || peer == rank_) throw std::invalid_argument("Name another rank of the job.");
+  std::lock_guard lock(mutex_);
+  adopt();
+  if (!error_ && !is_lost(peer)) lose({peer}, reason);
 }
 
 void Liveness::cut(int peer) {

@@ -29,7 +29,7 @@ class Liveness {
   static uint64_t bytes_for(int ranks) { return ranks * sizeof(Slot); }
 
   // Uses the end of every heap, and starts the heartbeat thread.
-  Liveness(Heap& heap, const Links& links, int rank, const Patience& patience);
+  Liveness(Heap& heap, const Links& links, int rank, const Patience& patience, const std::vector<int>& absent);
   ~Liveness();
 
   bool survives() const { return survive_; }
@@ -46,6 +46,10 @@ class Liveness {
   std::vector<int> lost();
   // Whether this side is a strict majority of the ranks that are not proven dead. No two sides of a cut can be.
   bool has_majority() const;
+  // For calls in step that change nothing, such as those that connect GPUs.
+  void waive_majority(bool waived) { majority_waived_ = waived; }
+  // Counts a peer as lost, and tells all.
+  void expel(int peer, const std::string& reason);
   // As a broken cable would, which also hides whether the process behind it has exited.
   void cut(int peer);
   // Names the lost ranks, and says why they are.
@@ -91,7 +95,7 @@ class Liveness {
   const int rank_, ranks_, words_;
   const uint64_t base_;
   const Seconds peer_timeout_;
-  std::atomic<bool> survive_;
+  std::atomic<bool> survive_, majority_waived_ = false;
 
   std::mutex mutex_;
   std::condition_variable on_end_;

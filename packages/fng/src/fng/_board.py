@@ -1,5 +1,6 @@
 """JSON values in the job's store, where strangers may read and write too."""
 
+import builtins
 import hashlib
 import json
 from collections.abc import Callable
@@ -13,6 +14,27 @@ class Store(Protocol):
 
     def get(self, key: str) -> bytes | None:
         """The value, or None if nobody has set it. It must not wait for one."""
+
+
+class Shelf:
+    """A part of a store, which remembers what it has touched there."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store, self._prefix, self._touched = store, prefix, builtins.set[str]()
+
+    def set(self, key: str, value: bytes) -> None:
+        self._touched.add(key)
+        self._store.set(f"{self._prefix}/{key}", value)
+
+    def get(self, key: str) -> bytes | None:
+        if value := self._store.get(f"{self._prefix}/{key}"):
+            self._touched.add(key)
+        return value or None
+
+    def clear(self) -> None:
+        """A store may outlive many processes, and need not be able to delete."""
+        for key in list(self._touched):
+            self._store.set(f"{self._prefix}/{key}", b"")
 
 
 class Board:

@@ -13,6 +13,10 @@ class Directory:
         """Each key's rank, without the `lost` ranks and the `refused` (rank, key) pairs. None if a key has none."""
         return None
 
+    def outage(self, lost: Collection[int], refused: Collection[tuple[int, int]]) -> RankLost | None:
+        """When `owners` gives None: what requests raise until a rank is back. With None, the job ends instead."""
+        return None
+
     def detours(
         self,
         owners: Sequence[int],

@@ -39,6 +39,13 @@ class RankLost(FabricError):
         self.ranks, self.fatal = tuple(ranks), fatal
 
 
+class Refused(Exception):
+    """For a layer's handler: this rank cannot answer for `key` now, so its tokens go to another."""
+
+    def __init__(self, key: int) -> None:
+        self.key = key
+
+
 def describe(error: BaseException) -> str:
     """An error in one string that is safe to send to a peer."""
     text = str(error).encode(errors="backslashreplace").decode()

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +25,14 @@ class Counters:
     received_per_key: list[int]
     sent_per_rank: list[int]
     bytes_sent: int
+
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(
+            list(map(operator.add, self.sent_per_key, other.sent_per_key)),
+            list(map(operator.add, self.received_per_key, other.received_per_key)),
+            list(map(operator.add, self.sent_per_rank, other.sent_per_rank)),
+            self.bytes_sent + other.bytes_sent,
+        )
 
 
 class BaseExchange(Server):
@@ -108,6 +117,11 @@ class BaseExchange(Server):
             self._share_objects(texts)
             return [json.loads(each.raw) for each in texts.values()]
 
+    def gather_by_rank(self, value: Any) -> list[Any]:
+        """The same with an entry for each rank. That of one which is no member is this rank's own."""
+        values = dict(zip(self.members, self.gather(value), strict=True))
+        return [values.get(rank, value) for rank in range(self.grid.world_size)]
+
     def _share_objects(self, parts: Mapping[int, Any]) -> None:
         extents = {rank: (ctypes.addressof(part), ctypes.sizeof(part)) for rank, part in parts.items()}
         self._exchange.share(self._by_rank(extents))
@@ -121,6 +135,11 @@ class BaseExchange(Server):
             self.close_together([self])
         else:
             self._release(error)
+
+    def retire(self) -> None:
+        """Release the heaps at once, when no rank needs this exchange any more. Its successor keeps the layers."""
+        self._layers, self.responders = [], {}
+        self._release(None)
 
     @staticmethod
     def close_together(exchanges: Sequence["BaseExchange"]) -> None:
@@ -153,6 +172,7 @@ class BaseExchange(Server):
         self.grid.close(error)
         self._open = self._running = None
         # A closed exchange may be kept for its counters, and must then keep no weights.
+        self._prepared = []
         self._layers.clear()
         self.responders.clear()
 

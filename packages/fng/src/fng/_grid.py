@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from fng import _native
 from fng._address import LAST_OFFSET
 from fng._checks import check_count, check_seconds
-from fng._errors import FabricError, describe
+from fng._errors import FabricError, SetupError, describe
 from fng._rendezvous import Rendezvous, compare
 from fng.transports import TRANSPORTS, verbs
 from fng.transports._pcie import ADDRESS
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 _LINE = 64
 # Ranks refuse to connect unless they lay out and read a heap alike.
-_PROTOCOL = 7
+_PROTOCOL = 8
 _LAST_WORD = 2**64 - 1
 # With its id, this tells a process from those of other hosts.
 _TOKEN = secrets.randbits(64)
@@ -70,10 +71,14 @@ class Grid:
     Args:
         heap_bytes: the size of each rank's heap, which starts as zeros.
         settings: JSON values that must be equal on all ranks. A difference raises on all of them.
+        offer: a JSON value of this rank's own.
 
     Attributes:
+        offers: each rank's.
+        absent: the ranks that were lost before it was made. Their entries in the lists mean nothing.
+        is_first: false if it takes another grid's place in a running job. A failure to make it then ends no job.
         hosts: each rank's host, numbered from 0.
-        transports: how this rank reaches each one: "shm", "verbs", "tcp" or "nixl", and "local" for itself.
+        transports: how this rank reaches each one: "shm", "verbs", "tcp" or "nixl", "local" for itself, or "none".
         job: equal for the grids in which the same processes have the same ranks. It differs between the ranks.
         id: tells this grid from others, and is the same on all ranks.
         rdma: the end of the verbs transport, while any peer is reached through it.
@@ -85,7 +90,9 @@ class Grid:
         heap_bytes: int,
         options: GridOptions = GridOptions(),
         settings: Mapping[str, Any] | None = None,
+        offer: Any = None,
     ) -> None:
+        self.absent, self.is_first, self._marking = rendezvous.absent, rendezvous.is_first, threading.Lock()
         self.rank, self.world_size, self.options = rendezvous.rank, rendezvous.world_size, options
         self._pid = os.getpid()
         self._allocated = 0
@@ -102,14 +109,16 @@ class Grid:
             with closing(SharedMemory(self.rank, size, options.sparse, host)) as memory:
                 try:
                     self._connect(memory, Wiring(meeting, memory, options.transport, options.peer_timeout, options.gpu))
-                    ours = [_TOKEN, self._pid, secrets.randbits(64)]
+                    ours = [_TOKEN, self._pid, secrets.randbits(64), offer]
                     linked = meeting.gather("linked", ours, self._watch_for_losses())
-                    self.job, self.id = hash((self.rank, *(tuple(each[:2]) for each in linked))) % 2**64, linked[0][2]
+                    self.id, self.offers = linked[0][2], [each[3] for each in linked]
+                    processes = tuple(tuple(each[:2]) for each in linked)
+                    self.job = hash((self.rank, processes if self.is_first else self.id)) % 2**64
                 except BaseException as error:
                     # Said before the heap closes, so that peers report this and not a missing heap.
                     with suppress(FabricError):  # the store itself may be what failed
                         meeting.fail(error)
-                    self.leave(error, end_job=True)
+                    self.leave(error, end_job=self.is_first)
                     self.close()
                     # Or the error's frames would keep the heap registered.
                     traceback.clear_frames(error.__traceback__)
@@ -185,6 +194,17 @@ class Grid:
             check_count("offset", offset, 0, LAST_OFFSET), check_count("size", size, 0, LAST_OFFSET)
         )
 
+    def set_marks(self, mask: int, value: int) -> None:
+        """Set those bits of a word that all ranks can read. They see it before anything that this rank sends later."""
+        with self._marking:
+            before = self.native.mark_of(self.rank)
+            if (now := before & ~mask | value & mask) != before:
+                self.native.set_mark(now)
+
+    def marks(self) -> list[int]:
+        """Each rank's word. It outlasts its rank."""
+        return list(map(self.native.mark_of, range(self.world_size)))
+
     def cut(self, peer: int) -> None:
         """Drop all that this rank sends to `peer` from now on, as a broken cable would. For drills and tests."""
         if check_count("peer", peer, 0, self.world_size - 1) == self.rank:
@@ -217,8 +237,8 @@ class Grid:
     def _connect(self, memory: SharedMemory, wiring: Wiring) -> None:
         ranks, options = range(self.world_size), self.options
         patience = options.peer_timeout, options.step_timeout, options.survive
-        self.hosts, self.transports = wiring.hosts, tuple(wiring.transports[rank] for rank in ranks)
-        self._native = _native.Grid(memory.heap, [wiring.ways[rank] for rank in ranks], self.rank, *patience)
+        self.hosts, self.transports = wiring.hosts, tuple(wiring.transports.get(rank, "none") for rank in ranks)
+        self._native = _native.Grid(memory.heap, [wiring.ways.get(rank) for rank in ranks], self.rank, *patience)
         self.rdma = wiring.rdma
 
     def _watch_for_losses(self) -> Callable[[dict[int, Any]], None]:
@@ -227,10 +247,12 @@ class Grid:
 
         def watch(linked: dict[int, Any]) -> None:
             nonlocal troubled
-            if troubled and len(linked) < self.world_size:
+            if troubled and len(linked) + len(self.absent) < self.world_size:
                 self.native.check()
+                if not self.is_first:
+                    raise SetupError(self.native.reasons())
                 self.native.end_job("Start the job again.")
-            troubled = self.native.ended() or self.native.losses() > 0
+            troubled = self.native.ended() or self.native.losses() > len(self.absent)
 
         return watch
 

@@ -55,30 +55,32 @@ class Proof:
     def close(self) -> None:
         os.close(self._badge)
 
-    def earn_key(self, hellos: list[dict[str, Any]], board: Board, collect: Collect) -> bytes:
-        """Collective. Raises unless the other side proves itself too."""
-        transcript, rank, others = _digest(hellos), self._rank, range(1, len(hellos))
+    def earn_key(self, hellos: dict[int, dict[str, Any]], board: Board, collect: Collect) -> bytes:
+        """Collective. Raises unless the other side proves itself too. The first of `hellos` has rank 0's part."""
+        transcript, rank, (first, *others) = _digest(list(hellos.values())), self._rank, hellos
         topic = transcript.hex()
-        neighbours = all(each["host"] == self.hello["host"] and not each["has_secret"] for each in hellos)
+        neighbours = all(each["host"] == self.hello["host"] and not each["has_secret"] for each in hellos.values())
         if neighbours:
-            board.set(f"{topic}/near/{rank}", near := all(_shows_badge(each, self._badge) for each in hellos))
-            neighbours = all(collect(f"{topic}/near", range(len(hellos)), _is_flag).values()) and near
+            board.set(f"{topic}/near/{rank}", near := all(_shows_badge(each, self._badge) for each in hellos.values()))
+            neighbours = all(collect(f"{topic}/near", hellos, _is_flag).values()) and near
         # Among neighbours, the kernel has vouched for each public key.
         secret = b"" if neighbours else argon2id.kdf(32, job_secret(rank), transcript[:16], _PASSES, _MEMORY)
-        boxes = {peer: self._box(peer, hellos[peer], secret, transcript) for peer in ([0] if rank else others)}
+        boxes = {
+            peer: self._box(peer, hellos[peer], secret, transcript) for peer in ([first] if rank != first else others)
+        }
 
-        if rank:
-            board.set(f"{topic}/proof/{rank}", boxes[0].encrypt(b"", b"proof").hex())
-            key = _opened(boxes[0], collect(f"{topic}/key for {rank}", [0], _is_hex)[0], b"key")
+        if rank != first:
+            board.set(f"{topic}/proof/{rank}", boxes[first].encrypt(b"", b"proof").hex())
+            key = _opened(boxes[first], collect(f"{topic}/key for {rank}", [first], _is_hex)[first], b"key")
             if key is None:
-                raise self._refusal(0)
+                raise self._refusal(first)
             return key
         for peer, proof in collect(f"{topic}/proof", others, _is_hex).items():
             if _opened(boxes[peer], proof, b"proof") is None:
                 raise self._refusal(peer)
         key = secrets.token_bytes(32)
         for peer in others:
-            board.set(f"{topic}/key for {peer}/0", boxes[peer].encrypt(key, b"key").hex())
+            board.set(f"{topic}/key for {peer}/{first}", boxes[peer].encrypt(key, b"key").hex())
         return key
 
     def _box(self, peer: int, hello: dict[str, Any], secret: bytes, transcript: bytes) -> Aead:

@@ -2,13 +2,15 @@
 
 import json
 import logging
+import math
 import os
 import reprlib
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from fng._board import Board, SealedBoard, Store
 from fng._checks import check_count
@@ -20,6 +22,7 @@ _logger = logging.getLogger("fng")
 # How long a rank waits for others only to tell them of its error, or before it says whom it awaits.
 GRACE = 10.0
 _LONGEST_FAILURE = 10_000
+_BEAT_SECONDS = 1.0
 
 
 class MemoryStore:
@@ -35,6 +38,24 @@ class MemoryStore:
         return self._values.get(key)
 
 
+@contextmanager
+def beating(beat: Callable[[int], None], seconds: float) -> Iterator[None]:
+    """During the block, a thread calls `beat` with a count, at this interval."""
+    ended = threading.Event()
+
+    def run() -> None:
+        count = 0
+        with suppress(FabricError):  # the block finds out for itself that the store is gone
+            while not ended.wait(seconds):
+                beat(count := count + 1)
+
+    threading.Thread(target=run, name="fng-beat", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
 def polls(timeout: float) -> Iterator[float]:
     """Yield the seconds waited, at growing intervals, until `timeout` has passed."""
     start = time.monotonic()
@@ -44,6 +65,22 @@ def polls(timeout: float) -> Iterator[float]:
     yield waited
 
 
+class Entrances(Protocol):
+    """The stores at which a process may look for a job that is running."""
+
+    @property
+    def own(self) -> Store:
+        """That of this process. It is the same whichever time the process has been started."""
+
+    def watched(self, lost: Collection[int]) -> list[Store]:
+        """Those at which this rank should look for newcomers now."""
+
+    def drop(self, store: Store) -> None:
+        """It has failed."""
+
+    def close(self) -> None: ...
+
+
 @dataclass
 class Rendezvous:
     """One rank's seat in a job. The ranks' first grids connect to each other, then their second, and so on.
@@ -51,6 +88,10 @@ class Rendezvous:
     Attributes:
         hosts_store: whether the store ends with this rank's process, which then waits for its readers.
         key: what only the job's ranks know, once they have proven themselves to each other.
+        members: the ranks that take part, if not all do. The first leads the proof.
+        is_first: false if the job is running already.
+        check: is called in every wait, and raises to end it.
+        entrances: for a job that takes lost ranks back, if it has others than `store`.
     """
 
     store: Store
@@ -58,11 +99,27 @@ class Rendezvous:
     world_size: int
     hosts_store: bool = False
     meetings: int = field(default=0, init=False)
-    key: bytes | None = field(default=None, init=False, repr=False)
+    key: bytes | None = field(default=None, kw_only=True, repr=False)
+    members: tuple[int, ...] = field(default=(), kw_only=True)
+    is_first: bool = field(default=True, kw_only=True)
+    check: Callable[[], None] = field(default=lambda: None, kw_only=True, repr=False, compare=False)
+    entrances: Entrances | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1, MOST_RANKS)
         check_count("rank", self.rank, 0, self.world_size - 1)
+        self.members = self.members or tuple(range(self.world_size))
+
+    @property
+    def absent(self) -> tuple[int, ...]:
+        return tuple(sorted(set(range(self.world_size)) - set(self.members)))
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """For work that may take hours, such as a download. Ranks that wait in the next meeting go on waiting."""
+        board = Board(self.store, f"fng/{self.meetings}")
+        with beating(lambda count: board.set("busy", [self.rank, count]), _BEAT_SECONDS):
+            yield
 
     @contextmanager
     def meeting(self, timeout: float, host: str | None = None) -> Iterator["Meeting"]:
@@ -109,16 +166,19 @@ class Meeting:
         if self._door.get(f"entered/{self.seat.rank}") is True:
             raise SetupError(
                 f"Another process has already joined as rank {self.seat.rank}. Give each process its own "
-                "RANK, and each job its own MASTER_PORT. A lost rank cannot join again, so then restart all ranks."
+                "RANK, and each job its own MASTER_PORT. A lost rank can join again only with rejoin=True."
             )
         self._door.set(f"entered/{self.seat.rank}", True)
 
     def gather(self, topic: str, value: Any, watch: Callable[[dict[int, Any]], None] = lambda _: None) -> list[Any]:
-        """Every rank's JSON `value`. `watch` sees what has arrived so far, and raises to end the wait."""
+        """Every rank's JSON `value`. `watch` sees what has arrived so far, and raises to end the wait.
+
+        The first member's value stands in for that of a rank which is none.
+        """
         self._prove()
         values = self._gather(topic, value, watch)
         self._all_proven = True
-        return values
+        return [values.get(rank, values[self.seat.members[0]]) for rank in range(self.seat.world_size)]
 
     def swap(self, topic: str, cards: Mapping[int, bytes]) -> dict[int, bytes]:
         """Give each of these ranks its card, and return theirs."""
@@ -165,14 +225,14 @@ class Meeting:
 
     def _gather(
         self, topic: str, value: Any, watch: Callable[[dict[int, Any]], None], valid: Callable[[Any], bool] = _anything
-    ) -> list[Any]:
-        rank, ranks = self.seat.rank, range(self.seat.world_size)
+    ) -> dict[int, Any]:
+        rank, ranks = self.seat.rank, self.seat.members
         self._board.set(f"{topic}/{rank}", value)
         # This rank's own value is not taken from the store, where it may have been replaced.
         own = {rank: json.loads(json.dumps(value))}
         others = [each for each in ranks if each != rank]
         values = own | self._collect(topic, others, valid, lambda arrived: watch(own | arrived))
-        return [values[each] for each in ranks]
+        return {each: values[each] for each in ranks}
 
     def _collect(
         self,
@@ -183,8 +243,8 @@ class Meeting:
     ) -> dict[int, Any]:
         values: dict[int, Any] = {}
         missing = list(ranks)
-        announced = False
-        for waited in polls(self.timeout):
+        announced, busy, since = False, None, 0.0
+        for waited in polls(math.inf):
             found = {rank: self._board.get(f"{topic}/{rank}", valid) for rank in missing}
             values |= {rank: value for rank, value in found.items() if value is not None}
             missing = [rank for rank in missing if rank not in values]
@@ -193,14 +253,16 @@ class Meeting:
             watch(values)
             if not missing:
                 return values
+            self.seat.check()
+            if waited > _BEAT_SECONDS and busy != (busy := Board(self.seat.store, self._prefix).get("busy")):
+                since = waited
+            if waited - since >= self.timeout:
+                break
             if waited > GRACE and not announced:
-                _logger.warning("Rank %d is waiting for %s to join.", self.seat.rank, _names(missing))
+                _logger.warning("Rank %d is waiting for %s to join.", self.seat.rank, rank_names(missing))
                 announced = True
         self._absent.update(missing)
-        raise SetupError(
-            f"{_names(missing).capitalize()} of {self.seat.world_size} did not join within {self.timeout:g} s. "
-            "Start every rank with the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or raise step_timeout."
-        )
+        raise not_joined(missing, self.seat.world_size, self.timeout)
 
     def _failure(self) -> str | None:
         """A rank that fails before it has the job's key can say so only in the open, as a stranger could too."""
@@ -224,5 +286,12 @@ def compare(settings: dict[int, dict[str, Any]]) -> None:
                 )
 
 
-def _names(ranks: list[int]) -> str:
+def not_joined(missing: list[int], world_size: int, timeout: float) -> SetupError:
+    return SetupError(
+        f"{rank_names(missing).capitalize()} of {world_size} did not join within {timeout:g} s. "
+        "Start every rank with the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or raise step_timeout."
+    )
+
+
+def rank_names(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

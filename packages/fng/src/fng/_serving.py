@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from fng import _native
 from fng._directory import Directory
-from fng._errors import FabricError, RankLost
+from fng._errors import FabricError, RankLost, Refused
 from fng._grid import Grid
 from fng._row_format import RowFormat
 
@@ -64,6 +64,7 @@ class Server:
         responders: by topic, what answers a peer's `ask` while this rank serves.
         members: the ranks that move in step. A lost one leaves when a call raises RankLost for it.
         on_fewer_members: if set, it is called then.
+        keeps_handlers: whether it keeps those that it prepares, for an exchange that will `follow` it.
     """
 
     def __init__(self, grid: Grid, row_format: RowFormat, owners: Sequence[int], local_keys: Sequence[int]) -> None:
@@ -72,11 +73,13 @@ class Server:
         self.capacity = row_format.capacity(grid.world_size, grid.heap_bytes)
         self.directory = Directory()
         self.responders: dict[str, Responder] = {}
-        self.members = tuple(range(grid.world_size))
+        self.members = tuple(rank for rank in range(grid.world_size) if rank not in grid.absent)
         self.on_fewer_members: Callable[[], None] | None = None
         self._layers: list[_Layer] = []
         self._routing = threading.RLock()
-        self._losses_seen = 0
+        self._losses_seen, self._losses_told = 0, len(grid.absent)
+        self._prepared: list[NativeHandler | None] = []
+        self._inherits = self.keeps_handlers = False
         # Forgotten at the next call, so that a repaired copy needs no announcement.
         self._refused: set[tuple[int, int]] = set()
         self._avoided: tuple[int, ...] = ()
@@ -116,8 +119,27 @@ class Server:
         self._layers.append(_Layer(handler, prepare))
         return len(self._layers) - 1
 
+    def follow(self, before: "Server", prepares: bool) -> None:
+        """Answer as `before` does, in the middle of whose service this one is about to begin its own.
+
+        Args:
+            prepares: whether to make native handlers if `before` has none.
+        """
+        self._layers, self.responders, self._prepared = before._layers, before.responders, before._prepared
+        self._inherits, self.keeps_handlers = bool(self._prepared) or not prepares, True
+
+    def forget_handlers(self) -> None:
+        """After a service. They keep the weights alive, which this rank may now replace."""
+        self.keeps_handlers, self._prepared = False, []
+
+    def route_again(self) -> None:
+        """Ask the directory for the owners before the next request."""
+        self._losses_seen = -1
+        self._engine.forget_losses()
+
     def bypass_native_handlers(self) -> None:
         """From any thread: all rows go to Python, until this rank next begins to serve."""
+        self._prepared[:] = [None] * len(self._prepared)
         if (engine := self._running) is not None:
             engine.bypass()
 
@@ -130,6 +152,11 @@ class Server:
         engine = self._engine
         with engine.call(True):
             return engine.ask(rank, topic.encode() + b"\0" + question)
+
+    @property
+    def most_bytes(self) -> int:
+        """Of an answer, and of a question with its topic."""
+        return self._exchange.most_bytes()
 
     def serve(self, first: Callable[[], None] | None = None) -> bool:
         """Answer the other ranks until all of them are in `serve` too, or closing. It has no deadline.
@@ -178,14 +205,19 @@ class Server:
 
     def _follow_losses(self) -> None:
         """Send no more rows to a rank that is lost."""
-        if self.grid.options.survive and self.grid.native.losses() > self._losses_seen:
+        if self.grid.options.survive and (losses := self.grid.native.losses()) > self._losses_seen:
             self._refused.clear()
             self._reroute()
-            _logger.warning("Rank %d goes on. %s", self.grid.rank, self.grid.native.reasons().strip())
+            if losses > self._losses_told:
+                self._losses_told = losses
+                _logger.warning("Rank %d goes on. %s", self.grid.rank, self.grid.native.reasons().strip())
 
     def _reroute(self) -> None:
         lost = self.grid.lost
         if (owners := self.directory.owners(lost, self._refused)) is None:
+            if outage := self.directory.outage(lost, self._refused):
+                self.route_again()
+                raise outage
             if not self._refused:
                 self.grid.native.end_job("Start the job again.")
             refusals = ", ".join(f"rank {rank} for id {key}" for rank, key in sorted(self._refused))
@@ -208,10 +240,16 @@ class Server:
         raise NotImplementedError
 
     def _prepare(self) -> list[NativeHandler | None]:
+        if self._inherits:
+            self._inherits = False
+            return list(self._prepared)
         with self.or_leave(Exception):
             self.directory.before_serving()
             layers = () if self.directory.may_refuse() else self._layers
-            return [layer.prepare() if layer.prepare else None for layer in layers]
+            handlers = [layer.prepare() if layer.prepare else None for layer in layers]
+            if self.keeps_handlers:
+                self._prepared = list(handlers)
+            return handlers
 
     def _compute(self, layer: int, variant: int, rows: Any) -> tuple[int, object] | int:
         """The sums, or a key that this rank refuses."""
@@ -222,7 +260,10 @@ class Server:
                     f"{len(self._layers)}. Make all layers on every rank before the first call."
                 )
             key = self.directory.refusal(rows.keys)
-            return self._sums(self._layers[layer].handler, rows, variant) if key is None else key
+            try:
+                return self._sums(self._layers[layer].handler, rows, variant) if key is None else key
+            except Refused as refusal:
+                return refusal.key
 
     def _respond(self, message: bytes, most: int) -> bytes | None:
         topic, _, question = message.partition(b"\0")
@@ -245,8 +286,12 @@ class Server:
         with self._routing:
             self._refused.clear()
             self._avoided = ()
-            self._route(())
-            self._reroute()
+            try:
+                self._route(())
+                self._reroute()
+            except RankLost as error:  # in an outage, only a call with rows should raise
+                if error.fatal:
+                    raise
 
     def _explain(self, error: RankLost) -> RankLost:
         if not error.fatal and not self.grid.closed:

@@ -12,8 +12,8 @@ import fng
 from exchanges import ask, batch, multiplied, open_exchange
 from seats import on_threads
 
-LETTER = struct.Struct("IIqQQQq")
-GOOD = {"kind": 0, "to": 0, "count": 1, "span": 2**36, "layer": 0, "variant": 0, "refuses": -1}
+LETTER = struct.Struct("QqQQQq")
+GOOD = {"kind": 0, "count": 1, "span": 2**36, "layer": 0, "variant": 0, "refuses": -1}
 KEYS_AT = 2 * 2 * 1088 + 64  # after the ballots and a header
 
 
@@ -57,7 +57,6 @@ def test_the_handwritten_request_is_a_good_one():
         ({"count": 5},),
         ({"kind": 2},),
         ({"kind": 1, "count": 2**40},),
-        ({"to": 1},),
         ({}, 1),
         ({}, 7),
         ({}, -2),
@@ -69,8 +68,8 @@ def test_a_damaged_request_is_refused(arguments):
     assert "Rank 1 sent a chunk that does not fit" in str(serve_against(*arguments))
 
 
-def test_a_request_of_another_span_or_another_incarnation_is_left_alone():
-    assert serve_against({"span": 2**36 + 1}) == serve_against({}, signal=1 << 48 | 1) == 0
+def test_a_request_of_another_span_is_left_alone():
+    assert serve_against({"span": 2**36 + 1}) == 0
 
 
 @pytest.mark.parametrize("layer", [3, 2**63])

@@ -67,8 +67,8 @@ class GpuDirect:
                 ours = heap.address, self._register(grid.rdma, heap)
         except Unusable as error:
             self._give_up(error)
-        cards = self._exchange.gather(ours)
-        far = [rank for rank, way in enumerate(grid.transports) if way not in ("local", "shm")]
+        cards = self._exchange.gather_by_rank(ours)
+        far = [rank for rank, way in enumerate(grid.transports) if way not in ("local", "shm", "none")]
         peers = tuple(rank for rank in far if ours and cards[rank] and grid.transports[rank] == "verbs")
         problem = None
         if self._required and (staged := [rank for rank in far if rank not in peers]):

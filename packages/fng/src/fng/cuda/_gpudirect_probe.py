@@ -39,7 +39,7 @@ def probe(
         trials.close()
     seen = memoryview(arrived.raw)
     astray = [peer for peer in targets if set(seen[peer * _BYTES :][:_BYTES]) != {_mark(peer)}]
-    failed, missed = zip(*exchange.gather([trials.faults, astray]), strict=True)
+    failed, missed = zip(*exchange.gather_by_rank([trials.faults, astray]), strict=True)
 
     faults = {}
     for peer in targets:
@@ -79,14 +79,14 @@ class _Trials:
                 numbers[peer] = self._network.open_trial(peer)
             except SetupError as error:
                 self._note(peer, error)
-        theirs = [each[rank] for each in self._exchange.gather(numbers)]
+        theirs = [each[rank] for each in self._exchange.gather_by_rank(numbers)]
         for peer, heap in self._targets.items():
             try:
                 if min(numbers[peer], theirs[peer]) >= 0:
                     self._network.connect_trial(peer, theirs[peer], *heap)
             except SetupError as error:
                 self._note(peer, error)
-        refused = self._exchange.gather(list(self.faults))
+        refused = self._exchange.gather_by_rank(list(self.faults))
         return [peer for peer in self._targets if peer not in self.faults and rank not in refused[peer]]
 
     def write(self, peers: list[int], outbox: int) -> None:

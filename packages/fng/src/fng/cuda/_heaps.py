@@ -39,7 +39,7 @@ def connect_heaps(exchange: BaseExchange, device: int, size: int, for_rdma: bool
         name, secret = f"\0fng-{secrets.token_hex(16)}", secrets.token_bytes(16)
         door.bind(name)
         door.listen(grid.world_size)
-        names, keys, sizes = zip(*exchange.gather([name, secret.hex(), own.stride]), strict=True)
+        names, keys, sizes = zip(*exchange.gather_by_rank([name, secret.hex(), own.stride]), strict=True)
         try:
             if peers:
                 files.callback(os.close, file := own.export())

@@ -122,10 +122,12 @@ class Exchange(BaseExchange):
     def _connecting(self) -> Iterator[None]:
         """For a subclass's own set-up. If it fails on one rank, all raise and close."""
         try:
+            self.grid.native.waive_majority(not self.grid.is_first)
             with self.together("connecting the GPUs"):
                 yield
+            self.grid.native.waive_majority(False)
         except BaseException as error:
-            self.grid.leave(error, end_job=True)
+            self.grid.leave(error, end_job=self.grid.is_first)
             self._release(error)
             if isinstance(error, StepAborted | RankLost):
                 raise SetupError(str(error)) from None

@@ -48,7 +48,7 @@ class GpuExchange(Exchange):
             outbox = own.address + grid.heap_bytes
             self.gpudirect_ranks = card.connect(own, outbox)
             direct = [rank in self.gpudirect_ranks for rank in ranks]
-            stages = not all(self._heaps[rank] or direct[rank] for rank in ranks)
+            stages = not all(self._heaps[rank] or direct[rank] for rank in self.members)
             self._staging = gpu.pinned(grid.heap_bytes * stages, torch.uint8)
             self._move_to(device)
         self._rows_on_device = _native.DeviceRows(

@@ -1,69 +1,30 @@
 """Joining the job that torchrun, or any launcher with its variables, has started."""
 
-import errno
 import functools
 import os
 import socket
-import threading
-from concurrent.futures import Future
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
 from fng._errors import SetupError
 from fng._rendezvous import GRACE, MemoryStore, Rendezvous, polls
-from fng.local import is_loopback, store_variable
+from fng.local import store_variable
+from fng.torch._stores import GREETING, TcpEntrances, TorchStore, is_listening, open_store
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_GREETING = "fng/host"
-_UNSET = b"\0unset"
 
 
-class TorchStore:
-    """A torch.distributed store, as a `fng.Store`. By default that of the current default group."""
-
-    def __init__(self, store: Any = None) -> None:
-        # torchrun keeps its store when it restarts the workers.
-        self._prefix = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") + "/group" * (store is None)
-        self._store = store
-
-    def set(self, key: str, value: bytes) -> None:
-        self._ask("set", key, value)
-
-    def get(self, key: str) -> bytes | None:
-        # It changes nothing. A plain get would wait for a key that somebody has just deleted.
-        value = bytes(self._ask("compare_set", key, _UNSET, _UNSET))
-        return None if value == _UNSET else value
-
-    def claim(self, key: str) -> bool:
-        """True for only the first process that asks."""
-        return bool(self._ask("add", key, 1) == 1)
-
-    def for_torch(self) -> Any:
-        """As torch's own kind of store, with which a process group needs no further port."""
-        # The group's store is not kept, since it must end with destroy_process_group.
-        store = dist.distributed_c10d._get_default_store() if self._store is None else self._store
-        return dist.PrefixStore(self._prefix, store)
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        store = self.for_torch()
-        try:
-            return getattr(store, method)(*arguments)
-        except dist.DistError as error:
-            raise SetupError(
-                "The job's key-value store is gone, so rank 0 or the launcher has ended. See its output."
-            ) from error
-
-
-def launcher_rendezvous(timeout: float) -> Rendezvous:
+def launcher_rendezvous(timeout: float, rejoin: bool = False) -> Rendezvous:
     """This process's seat: in torch.distributed's default group, in the launcher's job, or alone.
 
     Args:
         timeout: seconds to wait for rank 0 to open the store.
+        rejoin: whether the job may be running already, in which case another rank may have rank 0's port.
     """
     if dist.is_available() and dist.is_initialized():
+        if rejoin and dist.get_world_size() > 1:
+            raise ValueError("A process group cannot take a lost rank back. Leave out rejoin, or init_process_group.")
         # One seat for all groups in turn, because torchrun's store still holds the earlier ones' meetings.
         rank, world_size = dist.get_rank(), dist.get_world_size()
         return _seats().setdefault(
@@ -77,7 +38,7 @@ def launcher_rendezvous(timeout: float) -> Rendezvous:
         )
     job = tuple(os.environ[name] for name in _VARIABLES)
     if job not in _seats():
-        _seats()[job] = _from_variables(timeout)
+        _seats()[job] = _from_variables(timeout, rejoin)
     return _seats()[job]
 
 
@@ -87,7 +48,7 @@ def _seats() -> dict[object, Rendezvous]:
     return {}
 
 
-def _from_variables(timeout: float) -> Rendezvous:
+def _from_variables(timeout: float, rejoin: bool) -> Rendezvous:
     world_size = _number("WORLD_SIZE", 1, 2**16)
     rank, port = _number("RANK", 0, world_size - 1), _number("MASTER_PORT", 1, 2**16 - 1)
     if path := os.environ.get(store_variable(port)):
@@ -96,25 +57,29 @@ def _from_variables(timeout: float) -> Rendezvous:
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     in_use = SetupError(f"Port {port} on {host} is in use by another program. Set MASTER_PORT to a free port.")
 
-    if rank == 0 and not agent_hosts:
+    def seat_at(store: TorchStore, is_host: bool) -> Rendezvous:
+        entrances = TcpEntrances(store, host, port, rank, is_host, agent_hosts)
+        return Rendezvous(store, rank, world_size, is_host, entrances=entrances)
+
+    if rank == 0 and not agent_hosts and not (rejoin and is_listening(host, port)):
         try:
-            store = _open_store(host, port, serve=True)
+            store = open_store(host, port, serve=True)
         except dist.DistError as error:
             if "EADDRINUSE" in str(error):
                 raise in_use from None
             reason = str(error).partition("\n")[0]
             raise SetupError(f"Cannot listen at {host}:{port}: {reason}. Check MASTER_ADDR and MASTER_PORT.") from None
-        store.set(_GREETING, b"1")
-        return Rendezvous(store, rank, world_size, hosts_store=True)
+        store.for_all_starts().set(GREETING, b"1")
+        return seat_at(store, is_host=True)
 
     _await_listener(host, port, timeout)
     try:
-        store = _open_store(host, port, serve=False)
+        store = open_store(host, port, serve=False)
     except (dist.DistError, TimeoutError):
         raise SetupError(f"{in_use} If it is free, check the name server, which torch asks on connecting.") from None
-    if not agent_hosts and not any(store.get(_GREETING) for _ in polls(min(timeout, GRACE))):
+    if not agent_hosts and not any(store.for_all_starts().get(GREETING) for _ in polls(min(timeout, GRACE))):
         raise in_use
-    return Rendezvous(store, rank, world_size)
+    return seat_at(store, is_host=False)
 
 
 def _number(name: str, least: int, most: int) -> int:
@@ -143,32 +108,3 @@ def _open_file(path: str) -> TorchStore:
     if not os.access(path, os.R_OK | os.W_OK):
         raise SetupError(f"Cannot open the job's store, {path}. Check that the process that started it still runs.")
     return TorchStore(dist.FileStore(path))
-
-
-def _listen_on_loopback(host: str, port: int) -> int | None:
-    """torch would listen on every interface. None if the port is taken, which it may be by a store of this process."""
-    address, family = (host, socket.AF_INET6) if ":" in host else (socket.gethostbyname(host), socket.AF_INET)
-    try:
-        return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN).detach()
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            return None
-        raise SetupError(f"Cannot listen at {host}:{port}: {error}. Check MASTER_ADDR and MASTER_PORT.") from None
-
-
-def _open_store(host: str, port: int, serve: bool) -> TorchStore:
-    opened: Future[Any] = Future()
-
-    def open_it() -> None:
-        try:
-            # multi_tenant lets a later init_process_group share the port.
-            options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True}
-            if serve and is_loopback(host):
-                options["master_listen_fd"] = _listen_on_loopback(host, port)
-            opened.set_result(dist.TCPStore(host, port, is_master=serve, timeout=timedelta(seconds=GRACE), **options))
-        except Exception as error:
-            opened.set_exception(error)
-
-    # torch waits for ever on a listener that never answers, so it gets a thread that may be left behind.
-    threading.Thread(target=open_it, daemon=True).start()
-    return TorchStore(opened.result(None if serve else GRACE))

@@ -35,6 +35,7 @@ class Wiring:
         self, meeting: Meeting, memory: SharedMemory, transport: str, peer_timeout: float, gpu: str | None = None
     ) -> None:
         self._meeting, self._rank, self._auto = meeting, meeting.seat.rank, transport == "auto"
+        self._absent = meeting.seat.absent
         self._cards = meeting.gather("card", memory.card | {"network": network_domain(), "gpu": gpu})
         self._by_distance = any(card["gpu"] for card in self._cards)
         numbers: dict[str, int] = {}
@@ -62,14 +63,15 @@ class Wiring:
             )
 
     def _missing(self) -> list[int]:
-        return [peer for peer in range(len(self.hosts)) if peer not in self.ways]
+        return [peer for peer in range(len(self.hosts)) if peer not in self.ways and peer not in self._absent]
 
     def _gpus(self) -> tuple[list[str], int]:
         """Those of this host's ranks, and this rank's index among them. There are none if its own does not count."""
         if not (self._by_distance and self._cards[self._rank]["gpu"]):
             return [], 0
         here = self.hosts[self._rank]
-        gpus = {rank: card["gpu"] for rank, card in enumerate(self._cards) if card["gpu"] and self.hosts[rank] == here}
+        neighbours = [rank for rank, host in enumerate(self.hosts) if host == here and rank not in self._absent]
+        gpus = {rank: gpu for rank in neighbours if (gpu := self._cards[rank]["gpu"])}
         return list(gpus.values()), list(gpus).index(self._rank)
 
     def _share_memory(self, memory: SharedMemory) -> bool:
