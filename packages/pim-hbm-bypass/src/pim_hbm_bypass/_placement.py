@@ -1,7 +1,6 @@
 """The placement table: which banks of which ranks hold each expert, and which copy a token takes."""
 
 import functools
-import heapq
 import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from enum import IntEnum
 from typing import Self
 
 from pim_hbm_bypass._health import Health, State, snapshot
+from pim_hbm_bypass._shares import by_host, shares
 
 
 class Distance(IntEnum):
@@ -55,19 +55,43 @@ class Placement:
         An expert's copies are on as many hosts as can be. Ranks differ by at most one bank, unless the hosts differ
         so much in size that this would put two copies on one of them.
         """
-        num_experts, num_ranks, replicas = map(operator.index, (num_experts, num_ranks, replicas))
-        if num_experts < 1 or num_ranks < 1:
-            raise ValueError(f"Cannot place {num_experts} experts on {num_ranks} ranks. Use at least 1 of each.")
+        _check_counts(num_experts, num_ranks)
+        return cls.shared(num_experts, [None] * num_ranks, None, replicas, hosts)
+
+    @classmethod
+    def shared(
+        cls,
+        num_experts: int,
+        limits: Sequence[int | None],
+        speeds: Sequence[float] | None = None,
+        replicas: int = 1,
+        hosts: Iterable[int] | None = None,
+    ) -> Self:
+        """As `even`, for ranks that differ. Their shares follow their speeds, as far as their limits allow.
+
+        Keeping an expert's copies on different hosts comes before the speeds.
+
+        Args:
+            limits: the most banks of each rank, or None for any number.
+            speeds: each rank's, in any one unit. By default they are equal.
+        """
+        num_experts, replicas, num_ranks = operator.index(num_experts), operator.index(replicas), len(limits)
+        _check_counts(num_experts, num_ranks)
         check_replicas(replicas, num_ranks)
         numbers = _checked_hosts(hosts, num_ranks)
-        sizes = _even_sizes(num_experts, replicas, numbers)
+        sizes = shares(num_experts, limits, speeds, replicas, numbers)
         # The experts are dealt round and round, host by host. A run of up to E has none twice, and one of E has all.
-        order = range(num_ranks) if replicas == 1 else sorted(range(num_ranks), key=numbers.__getitem__)
+        on_host = by_host(sizes, numbers)
+        # Where a host has some twice, the hosts that lack some come first, so that their runs overlap least.
+        last = {host for host, size in on_host.items() if size >= num_experts}
+        last = last if max(on_host.values()) > num_experts else set()
+        ranks = range(num_ranks)
+        order = ranks if replicas == 1 else sorted(ranks, key=lambda rank: (numbers[rank] in last, numbers[rank]))
         table, start = {}, 0
         for rank in order:
             table[rank] = sorted(slot % num_experts for slot in range(start, start + sizes[rank]))
             start += sizes[rank]
-        return cls((table[rank] for rank in range(num_ranks)), numbers)
+        return cls((table[rank] for rank in ranks), numbers)
 
     @property
     def num_ranks(self) -> int:
@@ -182,6 +206,11 @@ def check_replicas(replicas: int, num_ranks: int) -> None:
         )
 
 
+def _check_counts(num_experts: int, num_ranks: int) -> None:
+    if operator.index(num_experts) < 1 or operator.index(num_ranks) < 1:
+        raise ValueError(f"Cannot place {num_experts} experts on {num_ranks} ranks. Use at least 1 of each.")
+
+
 def _holders_in(table: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
     holders: dict[int, list[int]] = {}
     for rank, held in enumerate(table):
@@ -206,22 +235,6 @@ def _checked_hosts(hosts: Iterable[int] | None, num_ranks: int) -> tuple[int, ..
             f"hosts is {list(numbers)}, for {num_ranks} ranks. Give each rank its host's number, from 0 up."
         )
     return numbers
-
-
-def _even_sizes(num_experts: int, replicas: int, hosts: Sequence[int]) -> list[int]:
-    """Each rank's number of banks. The emptiest rank gets the next, and no host gets more than E until all have E."""
-    sizes, on_host = [0] * len(hosts), dict.fromkeys(hosts, 0)
-    apart = min(replicas, len(on_host)) * num_experts
-    for count, host_limit in (apart, num_experts), (replicas * num_experts - apart, replicas * num_experts):
-        emptiest = sorted((size, rank) for rank, size in enumerate(sizes))
-        while count:
-            _, rank = heapq.heappop(emptiest)
-            if on_host[hosts[rank]] < host_limit:
-                sizes[rank] += 1
-                on_host[hosts[rank]] += 1
-                count -= 1
-                heapq.heappush(emptiest, (sizes[rank], rank))
-    return sizes
 
 
 def _first_in_turn(holders: tuple[int, ...], equals: int, turn: int) -> int:
