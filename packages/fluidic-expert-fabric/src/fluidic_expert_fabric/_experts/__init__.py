@@ -42,6 +42,7 @@ from fluidic_expert_fabric._experts._packing import (
 )
 from fluidic_expert_fabric._experts._share import ExpertShare, label_of, with_label
 from fluidic_expert_fabric._experts._source import CheckedSource, ExpertSource, fill
+from fluidic_expert_fabric._experts._speed import expert_speed
 from fluidic_expert_fabric._experts._split import (
     Split,
     adapter_splits,
@@ -76,6 +77,7 @@ __all__ = [
     "dense_choices",
     "expand_fp8",
     "expanded",
+    "expert_speed",
     "factors_of",
     "fill",
     "find_experts",
