@@ -8,6 +8,7 @@ from fng._errors import FabricError, OutOfStep, RankLost, Refused, SetupError, S
 from fng._exchange import Counters
 from fng._extras import require
 from fng._grid import Grid, GridOptions
+from fng._host import host_of, machine
 from fng._joining import Arrival, Generation, Generations, Newcomer, Steward, arrive
 from fng._rendezvous import MemoryStore, Rendezvous, compare
 from fng._row_format import RowFormat
@@ -40,6 +41,8 @@ __all__ = [
     "arrive",
     "check_count",
     "compare",
+    "host_of",
+    "machine",
     "require",
     "split_address",
 ]

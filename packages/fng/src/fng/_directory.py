@@ -42,6 +42,9 @@ class Directory:
         """
         return None
 
+    def before_step(self) -> None:
+        """Raise if no call in step can be made. The peers hear nothing of it."""
+
     def check_in_step(self, members: tuple[int, ...]) -> None:
         """Raise if rows in step or their gradients, which cannot go again, would need a copy that `members` lack."""
 

@@ -66,6 +66,7 @@ class BaseExchange(Server):
 
     @contextmanager
     def _call_in_step(self, confirm: bool) -> Iterator[bool]:
+        self.directory.before_step()
         with self._engine.call(False):
             exchange = self._exchange
             try:

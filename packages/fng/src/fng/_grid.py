@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _LINE = 64
 # Ranks refuse to connect unless they lay out and read a heap alike.
-_PROTOCOL = 8
+PROTOCOL = 8
 _LAST_WORD = 2**64 - 1
 # With its id, this tells a process from those of other hosts.
 _TOKEN = secrets.randbits(64)
@@ -101,7 +101,7 @@ class Grid:
         self.rdma: verbs.Endpoint | None = None
         with rendezvous.meeting(options.step_timeout, options.host) as meeting:
             self.heap_bytes = _whole_lines(check_count("heap_bytes", heap_bytes, 0, LAST_OFFSET // 2))
-            agreed = {"protocol": _PROTOCOL, "transport": options.transport}
+            agreed = {"protocol": PROTOCOL, "transport": options.transport}
             agreed |= {**(settings or {}), "survive": options.survive}
             meeting.gather("settings", agreed | {"heap_bytes": self.heap_bytes}, compare)
             size = self.heap_bytes + _native.liveness_bytes(self.world_size)

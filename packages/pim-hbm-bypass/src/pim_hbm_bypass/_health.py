@@ -50,7 +50,8 @@ class Health:
     def mark(self, rank: int, state: State, reason: str, expert: int | None = None) -> bool:
         """Set the state of a rank, or of its bank of `expert`, and return whether that changed anything.
 
-        A lost rank stays lost, and so do its banks. A lost bank of a live rank may be repaired and marked healthy.
+        A lost rank stays lost, and so do its banks, until `replace`. A lost bank of a live rank may be repaired and
+        marked healthy.
         """
         rank = check_count("rank", rank, 0, self.num_ranks - 1)
         expert = None if expert is None else check_count("expert", expert, 0)
@@ -71,6 +72,13 @@ class Health:
             # Last, so that whoever sees the new version also sees the new state.
             self._changes += 1
         return True
+
+    def replace(self, rank: int, reason: str) -> None:
+        """Another process has taken the rank's place, so all that was known of it is void."""
+        with self._lock:
+            self._faults = {key: change for key, change in self._faults.items() if key[0] != rank}
+            self._log.append(Change(rank, None, State.HEALTHY, reason))
+            self._changes += 1
 
     def state(self, rank: int, expert: int | None = None) -> State:
         """Of a rank, or of its bank of `expert`. A bank is no healthier than its rank."""

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from fluidic_expert_fabric._core import CheckpointError, Fabric
+from fng import Generations
 
 Folder: TypeAlias = str | os.PathLike[str]
 
@@ -65,6 +66,11 @@ class Job:
 @contextmanager
 def together(fabric: Fabric, name: str, failure: str) -> Iterator[Job]:
     """If any rank leaves this block normally, all have reached its end."""
+    fabric.group.check_all_dense(f"call {name}")
+    # A newcomer does alone what the others did before they began to serve.
+    if name == "load_adapter" and isinstance(fabric.generation, Generations) and fabric.generation.is_loading:
+        yield Job(fabric, lambda value: [value], failure, (fabric.rank,))
+        return
     with fabric.exchange.together(name) as gather:
         fabric.group.check_covered()
         yield Job(fabric, gather, failure, fabric.members)

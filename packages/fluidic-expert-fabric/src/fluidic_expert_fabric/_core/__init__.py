@@ -1,10 +1,11 @@
 """`Fabric`: who is in the job, where the experts live, and the calls that move rows. It knows no weights."""
 
 from fluidic_expert_fabric._core._calls import Batch
-from fluidic_expert_fabric._core._connecting import Options, declining, take_seat
+from fluidic_expert_fabric._core._connecting import Options, declining, patience, take_seat
 from fluidic_expert_fabric._core._errors import CheckpointError, RankLost, listed, logger
 from fluidic_expert_fabric._core._fabric import MOST_EXPERTS, MOST_HIDDEN, Fabric
 from fluidic_expert_fabric._core._layer import Layer, is_serving
+from fluidic_expert_fabric._core._offers import Offer, stand_ins
 from fluidic_expert_fabric._core._optimizers import known_optimizers
 from fluidic_expert_fabric._core._recovery import Recovery
 from fluidic_expert_fabric._core._stats import Stats
@@ -17,6 +18,7 @@ __all__ = [
     "CheckpointError",
     "Fabric",
     "Layer",
+    "Offer",
     "Options",
     "RankLost",
     "Recovery",
@@ -27,7 +29,9 @@ __all__ = [
     "known_optimizers",
     "listed",
     "logger",
+    "patience",
     "require_names",
+    "stand_ins",
     "take_seat",
     "unknown_version",
 ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fluidic_expert_fabric._core._group import Group
+from fng import Generation
 from fng.torch import Exchange, Receipt, Rows, combine, dispatch, gpu
 
 
@@ -31,13 +32,17 @@ class Batch:
 class Calls:
     """`Fabric` documents the methods. A fabric and its layers share one."""
 
-    def __init__(self, exchange: Exchange, group: Group) -> None:
-        self.exchange, self._group = exchange, group
+    def __init__(self, generation: Generation[Exchange], group: Group) -> None:
+        self._generation, self._group = generation, group
         # Shapes are then static, and every call is in step.
-        self.static = exchange.max_tokens is not None
+        self.static = generation.exchange.max_tokens is not None
+
+    @property
+    def exchange(self) -> Exchange:
+        return self._generation.exchange
 
     def call(self, serving: bool, confirm: bool = False) -> AbstractContextManager[bool]:
-        return self.exchange.call(serving and not self.static, confirm)
+        return self._generation.call(serving and not self.static, confirm)
 
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> Batch:
         received, receipt = dispatch(self.exchange, x, expert_ids, weights, layer)

@@ -25,10 +25,14 @@ class Options(TypedDict, total=False):
     rendezvous: Rendezvous | None
 
 
-def take_seat(rendezvous: Rendezvous | None, step_timeout: float | None) -> Rendezvous:
-    # A bad timeout is refused later, when the other ranks can be told.
+def take_seat(rendezvous: Rendezvous | None, step_timeout: float | None, rejoin: bool = False) -> Rendezvous:
+    return rendezvous or launcher_rendezvous(patience(step_timeout), rejoin)
+
+
+def patience(step_timeout: float | None) -> float:
+    """A bad timeout is refused later, when the other ranks can be told."""
     usable = isinstance(step_timeout, int | float) and step_timeout > 0
-    return rendezvous or launcher_rendezvous(step_timeout if usable and step_timeout else GridOptions.step_timeout)
+    return step_timeout if usable and step_timeout else GridOptions.step_timeout
 
 
 @contextmanager
@@ -58,10 +62,7 @@ def gpu_address(device: torch.device) -> str | None:
     return pci_address(gpu.index_of(device)) if gpu.is_gpu(device) else None
 
 
-def rows_stay_on(device: torch.device) -> bool:
-    """Whether the fabric gets a heap on `device`."""
-    if not gpu.is_gpu(device):
-        return False
+def rows_may_stay_on_gpu() -> bool:
     allowed = allows_peer_access()
     if not allowed and os.environ.get("FNG_GPUDIRECT") == "1":
         raise SetupError("FNG_PEER_ACCESS=0 sends rows through host memory, which FNG_GPUDIRECT=1 forbids. Unset one.")

@@ -35,6 +35,9 @@ class Copies:
         pairs = Counter(pair for ranks in holders for pair in itertools.combinations(ranks, 2))
         self._most_shared = max(pairs.values(), default=0)
 
+    def is_of(self, exchange: Exchange) -> bool:
+        return exchange is self._exchange and exchange.members == self.members
+
     def __bool__(self) -> bool:
         """Whether any expert has several copies, here or elsewhere."""
         return self._most_shared > 0

@@ -4,20 +4,20 @@ import sys
 from multiprocessing.util import Finalize
 
 from fluidic_expert_fabric._core._errors import logger
-from fng import FabricError
+from fng import FabricError, Generation
 from fng.torch import Exchange
 
 # Strong references: peers may need these experts after this rank's last use of them.
-_open: dict[Exchange, Finalize] = {}
+_open: dict[Generation[Exchange], Finalize] = {}
 
 
-def serve_at_exit(exchange: Exchange) -> None:
+def serve_at_exit(generation: Generation[Exchange]) -> None:
     # Unlike atexit, this also runs in the workers that multiprocessing forks.
-    _open[exchange] = Finalize(None, _on_exit, (getattr(sys, "last_value", None),), exitpriority=0)
+    _open[generation] = Finalize(None, _on_exit, (getattr(sys, "last_value", None),), exitpriority=0)
 
 
-def forget(exchange: Exchange) -> None:
-    if finalizer := _open.pop(exchange, None):
+def forget(generation: Generation[Exchange]) -> None:
+    if finalizer := _open.pop(generation, None):
         finalizer.cancel()
 
 
@@ -28,9 +28,9 @@ def _on_exit(earlier_error: BaseException | None) -> None:
         error = None
     try:
         if error is None:
-            Exchange.close_together(list(_open))
+            Exchange.close_together([generation.last(None) for generation in _open])
         else:
-            for exchange in _open:
-                exchange.close(error)
+            for generation in _open:
+                generation.last(error).close(error)
     except FabricError as failure:
         logger.error("Stopped serving at exit: %s", failure)

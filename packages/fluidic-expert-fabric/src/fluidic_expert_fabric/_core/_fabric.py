@@ -1,7 +1,8 @@
 """Experts across ranks, for a model of your own."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, closing
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -11,14 +12,21 @@ from torch import Tensor
 import fng
 from fluidic_expert_fabric._core import _exit
 from fluidic_expert_fabric._core._calls import Batch, Calls
-from fluidic_expert_fabric._core._connecting import checked_device, declining, gpu_address, rows_stay_on, take_seat
+from fluidic_expert_fabric._core._connecting import (
+    checked_device,
+    declining,
+    gpu_address,
+    rows_may_stay_on_gpu,
+    take_seat,
+)
 from fluidic_expert_fabric._core._group import Group
 from fluidic_expert_fabric._core._layer import Answerer, ExpertsFunction, Layer
+from fluidic_expert_fabric._core._offers import Offer
 from fluidic_expert_fabric._core._optimizers import watch_optimizers
 from fluidic_expert_fabric._core._recovery import Recovery
 from fluidic_expert_fabric._core._stats import Stats, collect_stats
-from fluidic_expert_fabric._core._table import Table
-from fng.torch import Exchange, GpuExchange, StaticGpuExchange, dtype_name
+from fluidic_expert_fabric._core._steward import Steward
+from fng.torch import Exchange, dtype_name, gpu
 from pim_hbm_bypass import Health, Placement
 
 MOST_EXPERTS, MOST_HIDDEN = 2**16, 2**24
@@ -42,6 +50,7 @@ class Fabric:
         placement: where the experts live. By default they are spread evenly, in order.
         rendezvous: this rank's seat in the job. By default the launcher's, or a job of one rank.
         settings: further JSON values that must be equal on all ranks.
+        offer: for `from_pretrained`.
     """
 
     def __init__(
@@ -62,6 +71,7 @@ class Fabric:
         placement: Placement | None = None,
         rendezvous: fng.Rendezvous | None = None,
         settings: Mapping[str, Any] | None = None,
+        offer: Offer | None = None,
     ) -> None:
         seat = take_seat(rendezvous, step_timeout)
         self.rank, self.world_size = seat.rank, seat.world_size
@@ -73,7 +83,7 @@ class Fabric:
             most = (2**31 - 1) // (self.top_k * self.world_size)
             self.max_tokens = None if max_tokens is None else fng.check_count("max_tokens", max_tokens, most=most)
             first, self.device = self._checked(placement, replicas), checked_device(device)
-            on_gpu = rows_stay_on(self.device)
+            on_gpu = rows_may_stay_on_gpu() if gpu.is_gpu(self.device) else None
             row_format = fng.RowFormat(self.hidden, self.top_k, dtype_name(self.dtype))
             if heap_bytes is None:
                 heap_bytes = row_format.default_heap_bytes(self.world_size)
@@ -85,9 +95,6 @@ class Fabric:
                 "dtype": str(self.dtype),
                 "max_tokens": self.max_tokens,
                 "replicas": first.replicas,
-                "placement (each expert's rank)": first.owners(),
-                "placement (each rank's banks)": first.experts,
-                "whether rows stay on a GPU (device and FNG_PEER_ACCESS)": on_gpu,
                 **(settings or {}),
             }
             options = fng.GridOptions(
@@ -98,24 +105,23 @@ class Fabric:
                 survive=first.replicas > 1,
                 gpu=gpu_address(self.device),
             )
-            grid = fng.Grid(seat, heap_bytes, options, agreed)
-        self.replicas = first.replicas
-        # Only now are the hosts known, over which the copies are spread.
-        if placement is None:
-            first = Placement.even(self.num_experts, self.world_size, replicas, grid.hosts)
-        self._table = Table(grid, first.on_hosts(grid.hosts))
-        arguments = grid, row_format, self._table.placement.owners(self.rank), self._table.banks()
-        if not on_gpu:
-            self.exchange = Exchange(*arguments, self.max_tokens)
-        elif self.max_tokens is not None and len(set(grid.hosts)) == 1 and transport in ("auto", "shm"):
-            self.exchange = StaticGpuExchange(*arguments, self.max_tokens, device=self.device)
-        else:
-            self.exchange = GpuExchange(*arguments, self.max_tokens, device=self.device)
-        self.group = Group(self.exchange, self._table)
-        self._calls = Calls(self.exchange, self.group)
+
+            def first_table(hosts: Sequence[int] | None) -> Placement:
+                """Only after connecting are the hosts known, over which the copies are spread."""
+                return first if placement or not hosts else Placement.even(num_experts, len(hosts), replicas, hosts)
+
+            offer = replace(offer or Offer(), on_gpu=on_gpu)
+            self.steward = Steward(
+                row_format, heap_bytes, options, agreed, self.device, self.max_tokens, first_table, offer
+            )
+            self.generation = self.steward.begin(seat)
+        self.replicas, self._table = first.replicas, self.steward.table
+        self.group = Group(self.generation, self._table)
+        self._calls = Calls(self.generation, self.group)
+        self.on_close = ExitStack()
         watch_optimizers()
         if self.world_size > 1:
-            _exit.serve_at_exit(self.exchange)
+            _exit.serve_at_exit(self.generation)
 
     @property
     def placement(self) -> Placement:
@@ -180,7 +186,7 @@ class Fabric:
 
     def serve(self) -> bool:
         """A barrier that answers the other ranks' rows while it waits. Returns whether anybody may still bring any."""
-        return self.exchange.serve()
+        return self.generation.serve()
 
     def service(self) -> AbstractContextManager[None]:
         """Inside it this rank answers the others at all times, and a serving call waits for none of theirs.
@@ -189,7 +195,7 @@ class Fabric:
         """
         if self.max_tokens is not None:
             raise ValueError("With max_tokens all calls move in step, so there is no service. Leave max_tokens out.")
-        return self.exchange.service()
+        return self.generation.service()
 
     def synchronize(self) -> None:
         """Wait for the GPU, and raise if an exchange that was only queued or replayed has failed. In step."""
@@ -197,13 +203,13 @@ class Fabric:
             pass
 
     def stats(self) -> Stats:
-        return collect_stats(self.exchange, self.placement)
+        return collect_stats(self.generation, self.placement, self.group.gone)
 
     def close(self, error: BaseException | None = None) -> None:
         """Serve until every rank is closing, then free the heap. With an `error`, tell the peers and go."""
-        _exit.forget(self.exchange)
-        with closing(self.recovery):
-            self.exchange.close(error)
+        _exit.forget(self.generation)
+        with self.on_close, closing(self.recovery):
+            self.generation.last(error).close(error)
 
     def __enter__(self) -> Self:
         return self
@@ -216,7 +222,11 @@ class Fabric:
     def __reduce__(self) -> NoReturn:
         self._calls.__reduce__()
 
-    # These, `group` and `exchange` are for the folders above, and are not in the manual.
+    # These, `group`, `generation`, `steward` and `on_close` are for the folders above, and are not in the manual.
+
+    @property
+    def exchange(self) -> Exchange:
+        return self.generation.exchange
 
     @property
     def recovery(self) -> Recovery:
@@ -234,8 +244,8 @@ class Fabric:
         return Layer(self._calls, function, None, self.device, answerer)
 
     def give_up(self, error: BaseException) -> None:
-        """For a rank that cannot start. The others raise too, even if they have its experts."""
-        self.exchange.grid.leave(error, end_job=True)
+        """For a rank that cannot start. Others that are starting raise too, even if they have its experts."""
+        self.exchange.grid.leave(error, end_job=self.exchange.grid.is_first)
         self.close(error)
 
     def _checked(self, placement: Placement | None, replicas: int) -> Placement:

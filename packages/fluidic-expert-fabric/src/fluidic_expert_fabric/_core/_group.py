@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 from fluidic_expert_fabric._core._copies import Copies
-from fluidic_expert_fabric._core._table import Table
+from fluidic_expert_fabric._core._errors import listed
+from fluidic_expert_fabric._core._offers import Offer
+from fluidic_expert_fabric._core._table import Routes, Table
+from fng import FabricError, Generation
 from fng.torch import Exchange
 from pim_hbm_bypass import Change, Health, Placement, State
 
@@ -11,10 +14,25 @@ from pim_hbm_bypass import Change, Health, Placement, State
 class Group:
     """One rank's view. Only a loss changes the members, and only `switch` the table."""
 
-    def __init__(self, exchange: Exchange, table: Table) -> None:
-        self._exchange, self._table = exchange, table
-        self._copies = Copies(table.placement, exchange)
-        exchange.directory, table.health.on_change = table, self._note_change
+    def __init__(self, generation: Generation[Exchange], table: Table) -> None:
+        self._generation, self._table = generation, table
+        self._copies = Copies(table.placement, self._exchange)
+        table.health.on_change = self._note_change
+
+    @property
+    def _exchange(self) -> Exchange:
+        return self._generation.exchange
+
+    @property
+    def offers(self) -> Sequence[Offer]:
+        return self._table.offers
+
+    @property
+    def gone(self) -> tuple[int, ...]:
+        """The ranks that get no rows: the lost ones, and newcomers that are still loading."""
+        exchange = self._exchange
+        assert isinstance(exchange.directory, Routes)
+        return exchange.directory.gone(exchange.grid.lost)
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -36,13 +54,13 @@ class Group:
 
     @property
     def health(self) -> Health:
-        self._table.note_losses(self._exchange.grid.lost)
+        self._table.note_losses()
         return self._table.health
 
     @property
     def copies(self) -> Copies:
         """Which of this rank's experts other members hold too."""
-        if self._copies.members != self._exchange.members:
+        if not self._copies.is_of(self._exchange):
             self._copies = Copies(self.placement, self._exchange)
         return self._copies
 
@@ -54,6 +72,21 @@ class Group:
             exchange.grid.start_surviving()
         exchange.relocate(placement.owners(exchange.grid.rank, shared), table.banks())
         self._copies = Copies(placement, exchange)
+
+    def check_all_dense(self, action: str) -> None:
+        if workers := [rank for rank, offer in enumerate(self.offers) if not offer.has_dense]:
+            raise FabricError(
+                f"Cannot {action}: rank {listed(workers)} holds only experts, so the job can only serve. Use generate, "
+                "or eval mode under torch.no_grad(). For anything else, load without dense=False or ranks=."
+            )
+
+    def only_serve(self, reason: str) -> None:
+        """From now on, a call in step raises with this text."""
+        self._table.only_serves = reason
+
+    def bypass_native_handlers(self) -> None:
+        for exchange in self._generation.exchanges:
+            exchange.bypass_native_handlers()
 
     def check_covered(self) -> None:
         """Raise unless every expert is in a parameter of some member."""
@@ -70,4 +103,4 @@ class Group:
     def _note_change(self, change: Change) -> None:
         """A native handler would go on answering from a damaged bank."""
         if change.rank == self._exchange.grid.rank and change.state is State.LOST:
-            self._exchange.bypass_native_handlers()
+            self.bypass_native_handlers()

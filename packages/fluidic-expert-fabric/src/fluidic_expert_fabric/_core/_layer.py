@@ -56,8 +56,8 @@ class Layer(torch.nn.Module):
     @torch.compiler.disable
     def in_one_call(self, x: Tensor, expert_ids: Tensor, weights: Tensor, serving: bool, variant: int = 0) -> Tensor:
         """`forward` in a given mode. The `Answerer` of the rows gets `variant`."""
-        exchange = self._calls.exchange
         with self._calls.call(serving) as serving:
+            exchange = self._calls.exchange
             if not isinstance(x, Tensor):
                 check_tensor("x", x, ("T", exchange.row_format.width))
             self._latest_device[0] = x.device

@@ -1,5 +1,7 @@
 """What a fabric and its layers ask of whoever restores lost and damaged experts."""
 
+from typing import Any
+
 
 class Recovery:
     """This one has no means to restore any. The folder `_recovery` puts one in its place that has."""
@@ -45,6 +47,13 @@ class Recovery:
 
     def before_serving(self) -> None:
         """This rank begins to serve. Its experts may have been edited since it last did."""
+
+    def briefing(self) -> dict[str, Any]:
+        """What a newcomer needs in order to load. A `SetupError` turns it away."""
+        return {}
+
+    def before_service(self, is_newcomer: bool) -> None:
+        """In a job that takes lost ranks back, this rank's program enters a service or `serve`."""
 
     def before_change(self, action: str) -> None:
         """Raise if the experts are sealed. `action` is about to change their values, and opens the error's text."""

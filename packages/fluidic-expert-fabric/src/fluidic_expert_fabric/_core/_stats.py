@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fng import Generation
 from fng.torch import Exchange
 from pim_hbm_bypass import Placement
 
@@ -17,6 +18,7 @@ class Stats:
         same_host_share: the part that went to another rank on this host.
         remote_share: the part that went to another host.
         transports: how this rank reaches each one: "shm", "verbs", "tcp" or "nixl", and "local" for itself.
+        lost_ranks: those that are lost, or that have come back and are still loading.
         bytes_sent: the rows, ids, weights and sums written into peers' heaps.
         staged_bytes: those that were copied from a GPU to host memory on their way.
         gpudirect_ranks: the ranks whose rows travel by RDMA from GPU to GPU, and so are not staged.
@@ -42,8 +44,9 @@ class Stats:
     why_not_native: str | None = "a bare Fabric has no model"
 
 
-def collect_stats(exchange: Exchange, placement: Placement) -> Stats:
-    counters, grid = exchange.counters(), exchange.grid
+def collect_stats(generation: Generation[Exchange], placement: Placement, gone: tuple[int, ...]) -> Stats:
+    exchange = generation.exchange
+    counters, grid = generation.counters(), exchange.grid
     by_distance = [0, 0, 0]
     for rank, count in enumerate(counters.sent_per_rank):
         by_distance[placement.distance(grid.rank, rank)] += count
@@ -57,6 +60,6 @@ def collect_stats(exchange: Exchange, placement: Placement) -> Stats:
         transports=grid.transports,
         bytes_sent=counters.bytes_sent,
         staged_bytes=exchange.staged_bytes,
-        lost_ranks=grid.lost,
+        lost_ranks=gone,
         gpudirect_ranks=exchange.gpudirect_ranks,
     )

@@ -1,27 +1,44 @@
 """The placement table of a running job: where each expert's tokens go, given what has failed."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from torch import Tensor
 
 import fng
 from fluidic_expert_fabric._core._errors import RankLost, listed, with_experts
+from fluidic_expert_fabric._core._offers import Offer, in_turn, stand_ins
 from fluidic_expert_fabric._core._recovery import Recovery
 from pim_hbm_bypass import Health, Placement, State
 
 
-class Table(fng.Directory):
-    """It answers the exchange's questions. All others ask the `Group`.
+class Table:
+    """It answers the exchange's questions, through `Routes`. All others ask the `Group`.
 
     Attributes:
+        grid: the newest.
+        offers: those that came with it.
         health: all that this rank knows. Tokens follow only what the ranks have shared, and losses and refusals.
+        only_serves: why the job can make no call in step, if it cannot.
     """
 
-    def __init__(self, grid: fng.Grid, placement: Placement) -> None:
-        self._grid, self._rank = grid, grid.rank
-        self.health = Health(grid.world_size)
+    grid: fng.Grid
+
+    def __init__(self, rank: int, placement: Placement) -> None:
+        self._rank, self.offers = rank, [Offer()] * placement.num_ranks
+        self.health = Health(placement.num_ranks)
         self.recovery, self.servings = Recovery(), 0
+        self.only_serves: str | None = None
         self.switch(placement, self.health.copy())
+
+    def follow(self, grid: fng.Grid, offers: list[Offer]) -> None:
+        self.grid, self.offers, self._covered_by = grid, offers, ()
+        for rank in set(range(grid.world_size)) - {*grid.absent, self._rank}:
+            if self.health.state(rank) is State.LOST:
+                for health in self.health, self._shared:
+                    health.replace(rank, "it has come back")
+        if not grid.absent:
+            self.placement = self.placement.on_hosts(grid.hosts)
 
     def switch(self, placement: Placement, shared: Health) -> None:
         self.placement, self._shared, self.held = placement, shared, placement.experts[self._rank]
@@ -30,16 +47,18 @@ class Table(fng.Directory):
     def banks(self) -> list[int]:
         """Each expert's bank. With a source, B + e stands for expert e in a reserve."""
         banks = self.placement.banks(self._rank)
-        if not self.recovery.has_source or self._grid.world_size == 1:
+        if not self.recovery.has_source or self.placement.num_ranks == 1:
             return banks
         return [len(self.held) + expert if bank < 0 else bank for expert, bank in enumerate(banks)]
 
-    def owners(self, lost: Collection[int], refused: Collection[tuple[int, int]]) -> list[int] | None:
-        self.note_losses(lost)
-        owners = self._holders_without(lost, refused)
-        for expert in self.placement.lost_with(lost):
-            owners[expert] = self._reloader(expert, lost)
-        return None if -1 in owners else owners
+    def owners(self, offers: Sequence[Offer], gone: Collection[int], refused: Collection[tuple[int, int]]) -> list[int]:
+        """With -1 for an expert that nobody can answer for."""
+        owners = self._holders_without(gone, refused)
+        if gone and self.recovery.can_reload:
+            for expert, (rank,) in stand_ins(self.placement, offers, gone, 1, refused).items():
+                if offers[rank].has_files or expert in offers[rank].spares:
+                    owners[expert] = rank
+        return owners
 
     def detours(
         self,
@@ -58,8 +77,8 @@ class Table(fng.Directory):
                 found[expert] = usual if other < 0 else other
         return found
 
-    def note_losses(self, lost: Collection[int]) -> None:
-        for rank in lost:
+    def note_losses(self, lost: Collection[int] = ()) -> None:
+        for rank in {*lost, *self.grid.lost}:
             self.health.mark(rank, State.LOST, "it left the job")
 
     def bad_banks(self) -> list[int]:
@@ -71,7 +90,7 @@ class Table(fng.Directory):
         for fault in faults:
             if fault.expert is None:
                 text = f"Rank {self._rank} is marked as lost: {fault.reason}. Check its hardware."
-                self._grid.leave(error := RankLost(text, [self._rank]))
+                self.grid.leave(error := RankLost(text, [self._rank]))
                 raise error
         return [fault.expert for fault in faults if fault.expert in self.held]
 
@@ -88,7 +107,7 @@ class Table(fng.Directory):
                 return expert
         if self.recovery.is_sealed and (asked := banks.numpy()).max(initial=-1) >= len(self.held):
             # While an expert's holder lives, a reserve that cannot be filled must not end the job.
-            lost = set(self._grid.lost)
+            lost = set(self.grid.lost)
             for expert in sorted(set((asked[asked >= len(self.held)] - len(self.held)).tolist())):
                 if not lost.issuperset(self.placement.holders(expert)) and not self.recovery.take_over(expert):
                     return int(expert)
@@ -110,7 +129,7 @@ class Table(fng.Directory):
     def check_covered(self, members: tuple[int, ...]) -> None:
         """Raise unless every expert is in a parameter of one of `members`."""
         if members is not self._covered_by:
-            gone = [rank for rank in range(self._grid.world_size) if rank not in members]
+            gone = [rank for rank in range(self.placement.num_ranks) if rank not in members]
             if missing := self.placement.lost_with(gone):
                 raise RankLost(
                     f"The experts {listed(missing)} were lost with rank {listed(gone)}, and only serving calls read "
@@ -119,10 +138,6 @@ class Table(fng.Directory):
                     missing,
                 )
             self._covered_by = members
-
-    def explain(self, error: fng.RankLost) -> fng.RankLost:
-        self.note_losses(error.ranks)
-        return with_experts(self.placement, error)
 
     def _holders_without(self, ranks: Collection[int], refused: Collection[tuple[int, int]]) -> list[int]:
         view = self._shared.copy()
@@ -133,9 +148,60 @@ class Table(fng.Directory):
         return self.placement.owners(self._rank, view)
 
     def _reloader(self, expert: int, lost: Collection[int]) -> int:
-        """The first live rank in a fixed order. It must hold experts, by which it checks the checkpoint."""
-        ranks = [rank for rank, held in enumerate(self.placement.experts) if held and expert not in held]
-        if not (self.recovery.can_reload and ranks):
-            return -1
-        first = expert % len(ranks)
-        return next((rank for rank in ranks[first:] + ranks[:first] if rank not in lost), -1)
+        ranks = in_turn(self.placement, expert) if self.recovery.can_reload else []
+        return next((rank for rank in ranks if rank not in lost and self.offers[rank].has_files), -1)
+
+
+class Routes(fng.Directory):
+    """The table as one exchange sees it, with the offers that were made for that.
+
+    Args:
+        waits: whether the job waits for a lost rank whose experts nobody else can answer for.
+    """
+
+    def __init__(self, table: Table, offers: Sequence[Offer], waits: bool) -> None:
+        self._table, self.offers, self._waits = table, offers, waits
+
+    def gone(self, lost: Collection[int]) -> tuple[int, ...]:
+        return tuple(rank for rank, offer in enumerate(self.offers) if rank in lost or offer.is_loading)
+
+    def owners(self, lost: Collection[int], refused: Collection[tuple[int, int]]) -> list[int] | None:
+        self._table.note_losses()
+        owners = self._table.owners(self.offers, self.gone(lost), refused)
+        return None if -1 in owners else owners
+
+    def outage(self, lost: Collection[int], refused: Collection[tuple[int, int]]) -> RankLost | None:
+        if not (self._waits and (gone := self.gone(lost))):
+            return None
+        owners = self._table.owners(self.offers, gone, refused)
+        if not (experts := [expert for expert, owner in enumerate(owners) if owner < 0]):
+            return None
+        text = (
+            f"The experts {listed(experts)} were lost with rank {listed(gone)}, and no other rank can answer for them "
+            "now. Start that rank again, and then repeat the call."
+        )
+        return RankLost(text, gone, experts, fatal=False)
+
+    def detours(self, *arguments: Any) -> list[int]:  # type: ignore[override]
+        return self._table.detours(*arguments)
+
+    def before_serving(self) -> None:
+        self._table.before_serving()
+
+    def may_refuse(self) -> bool:
+        return self._table.may_refuse()
+
+    def refusal(self, local_keys: Tensor) -> int | None:
+        return self._table.refusal(local_keys)
+
+    def before_step(self) -> None:
+        if self._table.only_serves:
+            raise fng.FabricError(self._table.only_serves)
+
+    def check_in_step(self, members: tuple[int, ...]) -> None:
+        self._table.check_in_step(members)
+
+    def explain(self, error: fng.RankLost) -> fng.RankLost:
+        # Only the newest grid knows whether a rank is back.
+        self._table.note_losses(error.ranks if error.fatal else ())
+        return with_experts(self._table.placement, error)

@@ -25,9 +25,14 @@ class ExpertSource(Protocol):
 class CheckedSource:
     """It takes a checksum as an expert is first read. So a bank can be compared with the source without a read."""
 
-    def __init__(self, source: ExpertSource) -> None:
+    def __init__(self, source: ExpertSource, known: Sequence[Any] = ()) -> None:
         self._source = source
-        self._checksums: dict[tuple[str, int], int] = {}
+        self._checksums: dict[tuple[str, int], int] = {(name, expert): value for name, expert, value in known}
+
+    @property
+    def known(self) -> list[Any]:
+        """The checksums so far, for JSON."""
+        return [[*key, value] for key, value in self._checksums.items()]
 
     def read(self, layer: ExpertStore, expert: int, into: Sequence[Tensor] = ()) -> list[Tensor]:
         buffers = self._source.read(layer, expert, into)
@@ -42,7 +47,7 @@ class CheckedSource:
     def compare(self, gather: Callable[[Any], list[Any]]) -> None:
         """Collective, once all ranks have read their experts. From then on each knows the checksums of all."""
         first: dict[tuple[str, int], tuple[int, int]] = {}
-        for rank, theirs in enumerate(gather([[*key, value] for key, value in self._checksums.items()])):
+        for rank, theirs in enumerate(gather(self.known)):
             for name, expert, value in theirs:
                 other, known = first.setdefault((name, expert), (rank, value))
                 if known != value:
@@ -57,7 +62,7 @@ class CheckedSource:
         return bank_checksum(buffers or layer.buffers(expert)) == self._checksums[layer.name, expert]
 
 
-def fill(layer: ExpertStore, source: ExpertSource) -> None:
+def fill(layer: ExpertStore, source: ExpertSource, in_threads: bool = True) -> None:
     """Read every expert that the layer holds into its bank. No more than a few are in memory twice."""
 
     # The one mode that may write to every tensor. A thread does not inherit the caller's.
@@ -69,4 +74,4 @@ def fill(layer: ExpertStore, source: ExpertSource) -> None:
                 bank.copy_(buffer)
 
     with ThreadPoolExecutor(_READERS) as pool:
-        list(pool.map(read_in, range(layer.banks) if layer.held is None else layer.held))
+        list((pool.map if in_threads else map)(read_in, range(layer.banks) if layer.held is None else layer.held))

@@ -122,6 +122,11 @@ class ExpertStore:
         bank = expert if self.held is None else self.held.index(expert)
         return [stack[bank] for stack in self.memory]
 
+    def others(self) -> dict[str, Tensor]:
+        """The module's parameters and buffers that are no stacks, such as a norm's."""
+        found = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        return {name: tensor for name, tensor in found.items() if name not in self.stack_names}
+
     def allocate(self, device: torch.device) -> None:
         """Give stacks on the meta device memory, whose values are yet to be filled in."""
         for leaf, stack in zip(self.stack_names, self.stacks, strict=True):

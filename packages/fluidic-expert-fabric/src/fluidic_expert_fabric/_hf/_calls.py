@@ -14,6 +14,7 @@ from fluidic_expert_fabric._core import Fabric, is_serving
 from fluidic_expert_fabric._hf._stepping import Stepper
 from fluidic_expert_fabric._model import patch, sharded_layers, watch_of
 from fluidic_expert_fabric._training import prepare_step
+from fng import FabricError
 
 _WHOLE = "_fluidic_whole_calls"
 
@@ -33,10 +34,17 @@ def make_calls_whole(model: nn.Module, fabric: Fabric) -> None:
 def _as_one_call(
     part: nn.Module, name: str, fabric: Fabric, serving: Callable[[], bool], stepper: Stepper | None = None
 ) -> MethodType:
-    method = getattr(part, name)
+    method, has_gpu = (
+        getattr(part, name),
+        fabric.device.type != "cpu" or any(each.is_cuda for each in part.parameters()),
+    )
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outermost, sealed, serves = not fabric.exchange.in_call, fabric.recovery.is_sealed, serving()
+        if not fabric.steward.offer.has_dense:
+            raise FabricError(f"Rank {fabric.rank} holds only experts, so it cannot be called. Call fef.serve on it.")
+        if outermost and not serves:
+            fabric.group.check_all_dense("make a call that has gradients or trains")
         # The rows of a call in step cannot go again, so its banks are repaired before it begins.
         if sealed and outermost and (not serves or fabric.max_tokens is not None):
             fabric.recovery.repair()
@@ -55,7 +63,7 @@ def _as_one_call(
                 watch_of(part).check_alone()
             if stepper is not None and (output := stepper.forward(serves, args, kwargs)) is not None:
                 return output
-            if fabric.device.type == "cpu":
+            if not has_gpu:
                 return method(*args, **kwargs)
             # A backward pass inside this call would otherwise run on a thread that waits for its end.
             with torch.autograd.set_multithreading_enabled(False):

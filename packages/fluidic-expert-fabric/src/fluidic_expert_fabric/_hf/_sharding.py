@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from fluidic_expert_fabric._core import Fabric, Options, Stats, declining, take_seat
+from fluidic_expert_fabric._core import Fabric, Offer, Options, Stats, declining, take_seat
 from fluidic_expert_fabric._experts import (
     Choice,
     ExpertStore,
@@ -40,6 +40,7 @@ from fluidic_expert_fabric._model import (
     unpatch_model,
 )
 from fluidic_expert_fabric._recovery import RankRecovery, recovery_of
+from pim_hbm_bypass import Placement
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -119,6 +120,7 @@ def unshard(model: Model) -> Model:
     The experts' gradients are dropped, and an optimizer's state for them no longer fits.
     """
     fabric = fabric_of(model)
+    fabric.group.check_all_dense("unshard")
     fabric.recovery.repair()
     with fabric.exchange.together("unshard"):
         fabric.group.check_covered()
@@ -146,7 +148,7 @@ def serve(model: nn.Module | Fabric) -> bool:
     Returns False once nobody is left to bring work, so a worker can loop with `while fef.serve(model)`.
     """
     fabric = fabric_of(model)
-    return fabric.exchange.serve(fabric.recovery.repair if fabric.group.bad_banks() else None)
+    return fabric.generation.serve(fabric.recovery.repair if fabric.group.bad_banks() else None)
 
 
 def service(model: nn.Module | Fabric) -> AbstractContextManager[None]:
@@ -161,7 +163,10 @@ def stats(model: nn.Module | Fabric) -> Stats:
     fabric = fabric_of(model)
     if isinstance(model, Fabric):
         return fabric.stats()
-    splits, sizes = split_parameters(model), {weight: weight.nbytes for weight in model.parameters()}
+    splits, sizes = (
+        split_parameters(model),
+        {weight: weight.nbytes * (not weight.is_meta) for weight in model.parameters()},
+    )
     in_experts = sum(sizes[weight] for weight in splits)
     expert_bytes, dense_bytes = in_experts + recovery_of(fabric).reserve_bytes, sum(sizes.values()) - in_experts
     reason = why_not_native(model)
@@ -185,6 +190,8 @@ def connect(
     checksums: Mapping[str, int],
     device: Any,
     wanted: Wanted,
+    placement: Placement | None = None,
+    offer: Offer | None = None,
 ) -> Fabric:
     shape = shape_of(stores)
     settings = {
@@ -205,7 +212,9 @@ def connect(
         top_k_of(model, stores),
         shape.dtype,
         device=device,
+        placement=placement,
         settings=settings,
+        offer=offer,
         **options,
     )
 

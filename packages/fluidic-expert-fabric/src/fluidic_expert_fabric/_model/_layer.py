@@ -37,6 +37,7 @@ class ShardedLayer:
     Attributes:
         options: those with which the model was sharded.
         reserves: if set, it takes in a lost rank's experts when their rows arrive.
+        lock: held while Python answers. Another thread may meanwhile want to unmerge an adapter, or free a reserve.
     """
 
     def __init__(self, store: ExpertStore, block: nn.Module, fabric: Fabric, options: Options, watch: Watch) -> None:
@@ -45,8 +46,7 @@ class ShardedLayer:
         self._block, self._child = block, unwrapped_name(store.name).rpartition(".")[2]
         self._layer, self._prepared = fabric.layer_for(self._compute, self), PreparedLayer()
         self._prepared_at: list[int] | None = None
-        # Another thread may answer for this layer while the caller unmerges an adapter, as a disabled one is.
-        self._merging = threading.RLock()
+        self.lock = threading.RLock()
         self.follow_table()
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class ShardedLayer:
         check_wrappers(wrappers, self.store)
         self._forget_preparation()
         for wrapper in wrappers:
-            adopt(wrapper, self.store, self.fabric, self._merging)
+            adopt(wrapper, self.store, self.fabric, self.lock)
 
     def follow_table(self) -> None:
         """Call it once the stacks hold the experts that the table gives this rank."""
@@ -115,7 +115,7 @@ class ShardedLayer:
 
     def _forget_preparation(self) -> None:
         self._prepared_at = None
-        self.fabric.exchange.bypass_native_handlers()
+        self.fabric.group.bypass_native_handlers()
 
     def _serves_plainly(self, x: Tensor, expert_ids: Tensor) -> bool:
         """Whether a prepared layer's call needs nothing but the engine."""
@@ -135,7 +135,7 @@ class ShardedLayer:
             self._forget_preparation()
         try:
             inputs = self._inputs(x, expert_ids, weights)
-            with self._merging:
+            with self.lock:
                 variant = variant_of(wrappers) if wrappers else 0
         except Exception:
             with self.fabric.call(serving):  # which tells the peers
@@ -164,18 +164,20 @@ class ShardedLayer:
 
     def _compute(self, rows: Tensor, banks: Tensor, weights: Tensor) -> Tensor:
         """Rows in step, with this rank's own adapters."""
-        return self._run(self.store, (rows, banks, weights), None)
+        if rows.device == (device := self.store.device):
+            return self._run(self.store, (rows, banks, weights), None)
+        return self._run(self.store, (rows.to(device), banks.to(device), weights.to(device)), None).to(rows.device)
 
     def answer(self, rows: Tensor, banks: Tensor, weights: Tensor, variant: int) -> Tensor:
         """Served rows. The result must not depend on what this rank happens to be doing."""
         self.watch.before_answering()
         store = self.store
-        if self.reserves is not None and banks.numpy().max(initial=-1) >= len(self.fabric.group.held):
-            store, banks = self.reserves.take_in(banks)
-        inputs, device = (rows, banks, weights), store.device
-        if not (device.type == "cpu" and rows.is_cpu):
-            inputs = rows.to(device), banks.to(device), weights.to(device)
-        with self._merging:
+        with self.lock:
+            if self.reserves is not None and banks.numpy().max(initial=-1) >= len(self.fabric.group.held):
+                store, banks = self.reserves.take_in(banks)
+            inputs, device = (rows, banks, weights), store.device
+            if not (device.type == "cpu" and rows.is_cpu):
+                inputs = rows.to(device), banks.to(device), weights.to(device)
             if not torch.is_autocast_enabled(device.type):
                 return self._run(store, inputs, variant)
             with torch.autocast(device.type, enabled=False):

@@ -112,6 +112,12 @@ def _attempt(model: Target, name: str, planner: Planner, optimizer: Any, stacks:
                 f"Ranks {fabric.members[0]} and {rank} differ in the arguments of {name}, or in which experts have "
                 "gradients and optimizer state. Call it alike on all ranks."
             )
+        for rank, (held, offer) in enumerate(zip(placement.experts, fabric.group.offers, strict=True)):
+            if offer.limit is not None and len(held) > offer.limit:
+                raise ValueError(
+                    f"{name} would give rank {rank} {len(held)} experts, and its expert_memory holds {offer.limit}. "
+                    "Pass a placement that fits to fef.move."
+                )
         # A copy's gradient may be only its own share so far.
         for tensor in gradients if fabric.group.copies and moves else ():
             fabric.group.copies.average(tensor.by_expert())

@@ -1,18 +1,24 @@
 """Reserve banks, which take a lost rank's experts from the checkpoint when their rows first arrive."""
 
 import functools
+import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-from fluidic_expert_fabric._core import CheckpointError, logger
+from fluidic_expert_fabric._core import CheckpointError, Fabric, logger
 from fluidic_expert_fabric._experts import CheckedSource, ExpertStore, memory_of
 from fluidic_expert_fabric._model import ShardedLayer, keep_hook
 from fluidic_expert_fabric._recovery._marks import Mark, marked, set_mark
+from fng import Generations, Refused
 from pim_hbm_bypass import GpuReserve
 from pim_hbm_bypass.torch import reserve_like
+
+
+class NoRoom(MemoryError):
+    """The rank holds as many experts as it may."""
 
 
 class Fallback:
@@ -20,22 +26,35 @@ class Fallback:
 
     Attributes:
         trained: whether an expert has had a gradient. Another rank's may then differ from the source's.
+        taken: the experts that have a reserve in any layer.
     """
 
     def __init__(self, source: CheckedSource, layers: Sequence[ShardedLayer]) -> None:
         # It keeps no layer, since the collector cannot follow a cycle through a gradient's hook.
-        self.source, self.trained = source, False
+        self.source, self.trained, self.has_warned = source, False, False
+        self.taken, self._taking = set[int](), threading.Lock()
         self._versions, self._samples = _glance(layers)
         for layer in layers:
             for stack in layer.store.stacks:
                 keep_hook(layer.store.module, stack.register_post_accumulate_grad_hook(self._note_gradient))
+
+    def take(self, expert: int, fabric: Fabric) -> None:
+        with self._taking:
+            limit = fabric.steward.offer.limit
+            if limit is not None and len(fabric.group.held) + len(self.taken | {expert}) > limit:
+                raise NoRoom(f"Its expert_memory holds only {limit} experts.")
+            self.taken = self.taken | {expert}
+
+    def release(self, experts: Collection[int]) -> None:
+        with self._taking:
+            self.taken = self.taken - set(experts)
 
     def check_unchanged(self, layer: ShardedLayer, skip: Collection[int] = ()) -> None:
         """Raise unless this rank's experts of the layer equal the source's, so that the others' will too."""
         _check_no_adapters(layer)
         held = [expert for expert in layer.fabric.group.held if expert not in skip]
         grid = layer.fabric.exchange.grid
-        lost_an_edit = not set(marked(grid, Mark.EDITED)).isdisjoint(grid.lost)
+        lost_an_edit = not set(marked(grid, Mark.EDITED)).isdisjoint(layer.fabric.group.gone)
         if self.trained or lost_an_edit or not self._all_match([layer], held):
             raise CheckpointError(
                 "The experts have changed since they were loaded, so the checkpoint's would be wrong. Use replicas=2."
@@ -88,12 +107,39 @@ class Reserves:
         self._banks = None
 
     def take_in(self, banks: Tensor) -> tuple[ExpertStore, Tensor]:
-        first = self._layer.store.banks
+        first, fabric = self._layer.store.banks, self._layer.fabric
+        experts = (banks[banks >= first].unique() - first).tolist()
         try:
-            filled = self.fill((banks[banks >= first].unique() - first).tolist())
+            if not fabric.steward.offer.has_files and (missing := set(experts) - set(self.experts)):
+                raise Refused(min(missing))
+            filled = self.fill(experts)
+        except NoRoom:
+            raise Refused(min(set(experts) - self._fallback.taken)) from None
         except CheckpointError as error:
-            self._layer.fabric.exchange.grid.native.end_job(str(error))
+            if not isinstance(fabric.generation, Generations):
+                fabric.exchange.grid.native.end_job(str(error))
+            if not self._fallback.has_warned:
+                logger.warning("Rank %d cannot stand in for a lost one. %s", fabric.rank, error)
+            self._fallback.has_warned = True
+            raise Refused(min(set(experts) - set(self.experts) or experts)) from None
         return filled.store, filled.numbers[banks]
+
+    def add(self, expert: int) -> None:
+        """From any thread. The layer goes on answering during the read."""
+        if expert not in self.experts:
+            with self._layer.lock:
+                self.fill([])
+            self._fallback.take(expert, self._layer.fabric)
+            buffers = self._fallback.source.read(self._layer.store, expert)
+            with self._layer.lock, torch.inference_mode(False), torch.no_grad():
+                if expert not in (banks := self.fill([])).experts:
+                    banks.add(expert, buffers)
+
+    def keep_only(self, experts: Collection[int]) -> None:
+        """From any thread."""
+        with self._layer.lock:
+            if self._banks is not None:
+                self._banks.keep_only(experts)
 
     @torch.inference_mode(False)  # or only a call in that mode could fill the next reserve
     @torch.no_grad()
@@ -115,6 +161,7 @@ class Reserves:
                 raise
         for expert in experts:
             if expert not in self._banks.experts:
+                self._fallback.take(expert, fabric)
                 self._banks.add(expert, self._fallback.source.read(layer.store, expert))
         return self._banks
 
@@ -130,7 +177,7 @@ class _Banks:
     """`store` has the layer's banks and then the reserves. `numbers` gives its bank for B + e, and for the others."""
 
     def __init__(self, store: ExpertStore, num_experts: int) -> None:
-        self.store, self._first = store, store.banks
+        self.store, self._own, self._first = store, store, store.banks
         self.experts: list[int] = []
         # The last entry is for the bank -1.
         self.numbers = torch.tensor([*range(self._first), *[-1] * (num_experts + 1)], device="cpu")
@@ -147,6 +194,16 @@ class _Banks:
         self.store = self.store.with_spare(expert, filled)
         self.numbers[self._first + expert] = len(self.store.held or ()) - 1
         self.experts.append(expert)
+
+    def keep_only(self, experts: Collection[int]) -> None:
+        before, self.experts = self.experts, [expert for expert in self.experts if expert in experts]
+        self.store, self.numbers = self._own, self.numbers.clone()
+        self.numbers[self._first :] = -1
+        for bank, expert in enumerate(self.experts, self._first):
+            self.store = self.store.with_spare(expert, self.buffers(expert))
+            self.numbers[self._first + expert] = bank
+        for expert in set(before) - set(experts):
+            self._reserve.free(expert)
 
     def buffers(self, expert: int) -> list[Tensor]:
         return [spare[self._reserve.take(expert)] for spare in self._spares]

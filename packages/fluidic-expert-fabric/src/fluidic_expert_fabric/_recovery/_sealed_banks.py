@@ -8,7 +8,7 @@ from torch import Tensor
 from fluidic_expert_fabric._core import CheckpointError, Fabric, logger
 from fluidic_expert_fabric._experts import ExpertSource, ExpertStore, bytes_as_they_lie, memory_of, with_memory
 from fluidic_expert_fabric._recovery._failing import FailingMemory
-from fluidic_expert_fabric._recovery._replicas import NoReplica
+from fluidic_expert_fabric._recovery._peers import NoReplica
 from fng import FabricError
 from fng.torch import gpu
 from pim_hbm_bypass import Scrubber, Seal, State

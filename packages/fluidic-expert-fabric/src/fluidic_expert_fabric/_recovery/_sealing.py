@@ -27,7 +27,7 @@ def seal(model: nn.Module, *, duty: float = 0.005) -> float:
         fabric.group.check_covered()
         if isinstance(model, Fabric):
             raise TypeError("seal needs a sharded model. For a model of your own, use pim_hbm_bypass.seal.")
-        checkpoint = recovery.fallback.source if recovery.fallback else None
+        checkpoint = recovery.fallback.source if recovery.fallback and fabric.steward.offer.has_files else None
         sealed = SealedBanks(fabric, [layer.store for layer in recovery.layers], checkpoint, recovery.failing, duty)
         if recovery.sealed is None:
             sealed.make_remappable()

@@ -17,6 +17,7 @@ from fng._rendezvous import Rendezvous, rank_names
 TOPIC = "fng"
 _PIECE = struct.Struct("<i?")  # the sender, and whether it is a message's last
 _POLL_SECONDS = 0.002
+_FAILED = -1
 
 
 def change_seat(
@@ -70,7 +71,7 @@ class Change:
         self._is_proposer = terms["proposer"] == self._rank
         self._values: dict[str, bytes] = {}
         self._outbox: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-        self._verdicts: dict[int, bool] = {}
+        self._verdicts: dict[int, int] = {}  # by rank, the last round in which it has said yes, or _FAILED
         self._failure: str | None = None
         self._ended = threading.Event()
         self._courier = threading.Thread(target=self._pass_on, name="fng-courier", daemon=True)
@@ -86,7 +87,7 @@ class Change:
         grid = self.exchange.grid
         if lost := [rank for rank in self._others if rank in grid.lost]:
             raise SetupError(f"The job has lost {rank_names(lost)} meanwhile.")
-        if grid.ended or self._failure or False in self._verdicts.values():
+        if grid.ended or self._failure or _FAILED in self._verdicts.values():
             raise SetupError(self._failure or "Another rank has called the change off.")
 
     def take(self, sender: int, message: Any) -> None:
@@ -104,15 +105,27 @@ class Change:
         self._courier.start()
 
     def agree(self, has_succeeded: bool) -> bool:
-        """Whether all the ranks that are left have succeeded."""
-        for rank in self._others:
-            self._post.send(self.exchange, rank, {"id": self.terms["id"], "verdict": has_succeeded})
+        """Whether all the ranks that are left have succeeded.
+
+        It takes two rounds, since the failure of a rank that is then lost may have reached only some of the others.
+        """
+        for turn in 1, 2:
+            for rank in self._others:
+                self._post.send(
+                    self.exchange, rank, {"id": self.terms["id"], "verdict": turn if has_succeeded else _FAILED}
+                )
+            if not has_succeeded:
+                return False
+            has_succeeded = self._all_say_yes(turn)
+        return has_succeeded
+
+    def _all_say_yes(self, turn: int) -> bool:
         grid = self.exchange.grid
-        while has_succeeded and not grid.ended:
+        while not grid.ended:
             lost = grid.lost
-            verdicts = [self._verdicts.get(rank) for rank in self._others if rank not in lost]
-            if False in verdicts or None not in verdicts:
-                return False not in verdicts
+            lowest = min((self._verdicts.get(rank, 0) for rank in self._others if rank not in lost), default=turn)
+            if lowest == _FAILED or lowest >= turn:
+                return lowest >= turn
             self._ended.wait(_POLL_SECONDS)
         return False
 

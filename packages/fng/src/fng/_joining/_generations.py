@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from fng._errors import FabricError, RankLost, SetupError, describe
 from fng._exchange import BaseExchange, Counters
+from fng._grid import PROTOCOL
 from fng._joining._changes import TOPIC, Change, Post, change_seat
 from fng._joining._door import Door
 from fng._joining._line import PATIENCE, Line
@@ -64,7 +65,7 @@ class Generation(Generic[Exchange]):
 class Steward(Protocol[Exchange]):
     """What the generations ask of the code above them, on any thread."""
 
-    def connect(self, seat: Rendezvous) -> Exchange:
+    def connect(self, seat: Rendezvous, is_loading: bool) -> Exchange:
         """Collective. An exchange over a new grid, with the table that the ranks' offers give."""
 
     def note_switch(self, exchange: Exchange) -> None:
@@ -101,7 +102,7 @@ class Generations(Generation[Exchange]):
             self._steward.note_switch(self._current)
             self._in_thread(self._tend)
         else:
-            self._current = steward.connect(seat)
+            self._current = steward.connect(seat, self.is_loading)
         self._current.responders[TOPIC] = self._post.respond
 
     @property
@@ -270,7 +271,7 @@ class Generations(Generation[Exchange]):
     def _connect(
         self, seat: Rendezvous, marks: list[int], old: Exchange | None = None
     ) -> tuple[Exchange, AbstractContextManager[None]]:
-        exchange = self._steward.connect(seat)
+        exchange = self._steward.connect(seat, self.is_loading)
         try:
             if old:
                 exchange.follow(old, prepares=not self.is_loading)
@@ -331,7 +332,7 @@ class Generations(Generation[Exchange]):
         except FabricError as error:
             return line.send({"later": str(error)})
         if errand == "brief":
-            return line.send({"briefing": briefing, "key": self.key.hex()})
+            return line.send({"briefing": briefing, "key": self.key.hex(), "protocol": PROTOCOL})
         if not self.change(rank, line):
             line.send({"later": "A rank is outside the service, or busy with another change."})
 
@@ -421,9 +422,10 @@ class Generations(Generation[Exchange]):
     def _is_done(self, old: Exchange, is_used: bool) -> bool:
         grid, newest = old.grid, self._current.grid
         try:
-            # Or one that has failed to switch would go on in the old generation, and nobody could close that.
+            # After several faults, one that has failed to switch could go on there as a job of its own.
             for rank in set(newest.lost) - {*grid.lost, self._rank}:
                 grid.native.expel(rank, newest.native.reasons())
+            grid.native.check()
             if not is_used:
                 grid.set_marks(DONE, DONE)
             return (
@@ -431,7 +433,8 @@ class Generations(Generation[Exchange]):
                 or newest.ended
                 or all(mark & DONE or rank in grid.lost for rank, mark in enumerate(grid.marks()))
             )
-        except FabricError:
+        except FabricError as error:  # the others may have stayed there, and gone on without this rank
+            newest.leave(error)
             return True
 
     def _in_thread(self, work: Callable[[], object]) -> None:

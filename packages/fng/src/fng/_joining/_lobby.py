@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from fng._board import Board, Shelf, Store
 from fng._errors import SetupError
+from fng._grid import PROTOCOL
 from fng._joining._changes import change_seat
 from fng._joining._line import Line, Silent, proven_line
 from fng._rendezvous import GRACE, Rendezvous, compare, not_joined, polls, rank_names
@@ -200,7 +201,7 @@ def slot_is_taken(rank: int) -> str:
 
 
 def arrive(seat: Rendezvous, timeout: float, host: str | None = None) -> Arrival:
-    """Wait until all ranks are starting, or until a rank that is running answers. In that case it gives a `Newcomer`."""
+    """Wait until all ranks are starting, or until one that is running answers. It then gives a `Newcomer`."""
     lobby, nonce = Lobby(seat, seat.meetings, timeout, host), secrets.token_hex(16)
     text = f"The ranks differ in rejoin, which rank {seat.rank} has set. Use the same value on every rank."
     Board(seat.store, f"fng/{seat.meetings}").set("failed", text)
@@ -211,6 +212,7 @@ def arrive(seat: Rendezvous, timeout: float, host: str | None = None) -> Arrival
         return Arrival(store, seat.rank, seat.world_size, seat.hosts_store, check=roll.check, lobby=lobby)
     newcomer = Newcomer(seat.store, seat.rank, seat.world_size, is_first=False, lobby=lobby)
     reply = newcomer.ask("brief", lambda _, reply: reply, (sponsor, nonce))
+    compare({sponsor: {"protocol": reply["protocol"]}, seat.rank: {"protocol": PROTOCOL}})
     newcomer.briefing, newcomer.key = reply["briefing"], bytes.fromhex(reply["key"])
     return newcomer
 

@@ -65,12 +65,16 @@ def _from_variables(timeout: float, rejoin: bool) -> Rendezvous:
         try:
             store = open_store(host, port, serve=True)
         except dist.DistError as error:
-            if "EADDRINUSE" in str(error):
+            if "EADDRINUSE" not in str(error):
+                reason = str(error).partition("\n")[0]
+                raise SetupError(
+                    f"Cannot listen at {host}:{port}: {reason}. Check MASTER_ADDR and MASTER_PORT."
+                ) from None
+            if not rejoin:
                 raise in_use from None
-            reason = str(error).partition("\n")[0]
-            raise SetupError(f"Cannot listen at {host}:{port}: {reason}. Check MASTER_ADDR and MASTER_PORT.") from None
-        store.for_all_starts().set(GREETING, b"1")
-        return seat_at(store, is_host=True)
+        else:
+            store.for_all_starts().set(GREETING, b"1")
+            return seat_at(store, is_host=True)
 
     _await_listener(host, port, timeout)
     try:

@@ -22,6 +22,8 @@ from fng.local import is_loopback
 GREETING = "fng/host"
 _UNSET = b"\0unset"
 _RETRY_SECONDS = 0.25
+# A new rank 0 may still be reading there.
+_LINGER_SECONDS = 3.0
 
 
 class TorchStore:
@@ -79,12 +81,14 @@ class TcpEntrances:
         self._host, self._port, self._rank, self._has_agent = host, port, rank, has_agent
         self._hosted: TorchStore | None = self.own if is_host else None
         self._far: _Impatient | None = None
-        self._tried_at = 0.0
+        self._tried_at = self._needed_at = 0.0
 
     def watched(self, lost: Collection[int]) -> list[Store]:
         hosts = not self._has_agent and (self._rank == 0 or 0 in lost)
         looks = set(lost).issuperset(range(self._rank)) and not (self._rank == 0 and self._hosted)
-        if not hosts:
+        if hosts:
+            self._needed_at = time.monotonic()
+        elif time.monotonic() - self._needed_at > _LINGER_SECONDS:
             self._hosted = None
         if not looks and self._far:
             self.drop(self._far)
@@ -122,7 +126,7 @@ class TcpEntrances:
 
 
 class _Impatient:
-    """torch may wait for ever on a host that has lost its power, so a thread that can be left behind does the asking."""
+    """torch may wait for ever on a host that has lost its power, so a thread that can be left behind asks."""
 
     def __init__(self, store: TorchStore) -> None:
         self._store, self._errands = store, queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()

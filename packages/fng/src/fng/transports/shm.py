@@ -14,7 +14,7 @@ from typing import Any
 
 from fng import _native
 from fng._errors import SetupError, Unusable
-from fng._host import memory_domain
+from fng._host import host_of
 
 __all__ = ["SharedMemory", "free_bytes"]
 
@@ -42,7 +42,7 @@ class SharedMemory:
             raise
         self.card = {
             "name": host or socket.gethostname(),
-            "host": f"named {host}" if host else memory_domain(),
+            "host": host_of(host),
             "pid": os.getpid(),
             "fd": self._fd,
             "file": name,
