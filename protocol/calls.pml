@@ -8,10 +8,7 @@ byte span[P], version[P], vote[P * P], span_of[P * P];
 bool waits[P], lost[P];  /* whether each rank has lost rank 2 */
 
 #define FINISHED (span[0] == 2 && span[1] == 2 && (span[2] == 2 || dead[2]))
-#define AT(p, q) ((p) * P + (q))
 #define KNOWS(p, q) (q != 2 || !lost[p])
-#define AWAITS(p, q) KNOWS(p, q)
-#define LANDS(p, q) (KNOWS(p, q) -> q : P)
 #ifdef WITHOUT_THE_SAME_SPAN
 #define SERVES(p, q) waits[p]
 #else
@@ -25,7 +22,7 @@ inline may_wait(yes) {
   skip
 #endif
 }
-inline on_asking() { span_of[AT(p, q)] = span[p] }
+inline on_asking() { span_of[p * P + q] = span[p] }
 /* The rows say which weights their owner expects. */
 inline on_reading() { assert(rows == 10 * q + version[p] + 1) }
 /* To the other peer, or else to the rank's own copy. */

@@ -18,16 +18,31 @@ CASES = {
         "THE_SAME_SPAN",
         "VOTE_WHEN_ANSWERED",
     ],
-    ("service",): [
-        "WAIT_FOR_THE_ANSWER",
-        "HOLD_THE_SLOT",
-        "WAIT_FOR_ONE_INCARNATION",
-        "INCARNATIONS_IN_MASKS",
-        "ANNOUNCE_WHEN_HELD",
-        "FREE_WHEN_ACKNOWLEDGED",
-        "ACKNOWLEDGE_WHEN_ANSWERED",
+    ("service",): ["WAIT_FOR_THE_ANSWER", "HOLD_THE_SLOT"],
+    ("generations", "JOIN", "MOVE"): [
+        "VERDICTS",
+        "THE_SECOND_VERDICT",
+        "NUMBERED_VERDICTS",
+        "GIVE_UP_AT_ONCE",
+        "THE_SPONSORS_WORD",
+        "DONE_MARKS",
+        "DONE_AFTER_THE_LAST_CALL",
+        "LOSSES_KEPT_APART",
+        "OFFER_WHEN_HELD",
+        "FREE_WHEN_RETIRED",
+        "A_HOLDER_FOR_EACH_EXPERT",
     ],
-    ("service", "NEWCOMER_ASKS"): ["FRESH_REGIONS", "ANSWER_ONE_INCARNATION"],
+    ("generations", "JOIN", "LEAVE"): [
+        "STAY_WHILE_IDLE",
+        "IDLE_AGAIN",
+        "IDLE_IN_THE_HALF_MADE",
+        "LEAVE_UNDER_THE_LOCK",
+        "FRESH_HEAPS",
+    ],
+    ("generations", "JOIN", "ANOTHER"): ["THE_LOCK", "CALLING_OFF"],
+    ("generations", "JOIN", "P=4"): [],
+    ("generations", "MOVE", "FICKLE"): ["KEEP_WHAT_IS_OFFERED"],
+    ("generations", "ANOTHER", "LEAVE", "SPLIT"): ["LOST_IN_THE_RETIRING"],
     ("models",): ["SERVE_EVERY_MODEL", "THE_WAITERS_SPAN"],
 }
 
@@ -43,7 +58,9 @@ def search(model: str, *switches: str) -> tuple[bool, int]:
             return done.stdout
 
         run("spin", *(f"-D{each}" for each in switches), "-a", FOLDER.resolve() / f"{model}.pml")
-        run("cc", "-O1", "-w", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=4096", "-o", "pan", "pan.c")
+        # A search that ends at its first error is quicker than the optimizer.
+        level = "-O0" if any(each.startswith("WITHOUT_") for each in switches) else "-O1"
+        run("cc", level, "-w", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=4096", "-o", "pan", "pan.c")
         output = run("./pan", "-E", "-n", "-m10000", "-w24")
     error, states = "errors: 0" not in output, re.search(r"(\S+) states, stored", output)
     if not states or (not error and re.search("not completed|too small|reached -DMEMLIM", output)):

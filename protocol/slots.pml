@@ -1,22 +1,21 @@
 /* Requests and answers, for calls.pml and service.pml. A rule holds unless WITHOUT_<rule> is defined.
  *
- * The includer defines P processes and these, for processes p and q:
- *   AT(p, q)      the slot into which p writes at q      KNOWS(p, q)  p counts q as a live member
- *   SERVES(p, q)  p may answer q's request now           LANDS(p, q)  where p's answer to q's request goes
- *   AWAITS(p, q)  p still waits for what it asked of q
- *   FINISHED, may_wait(yes), on_asking(), on_reading(), reroute()
- * Writes from one process to another keep their order. Values stand for rows: an answer must echo its question.
+ * The includer defines these, for ranks p and q:
+ *   KNOWS(p, q)   p counts q as a live member
+ *   SERVES(p, q)  p may answer q's request now
+ *   P, SERVICE, FINISHED, may_wait(yes), on_asking(), on_reading(), reroute()
+ * Writes from one rank to another keep their order. Values stand for rows: an answer must echo its question.
  */
+#define AT(p, q) ((p) * P + (q))  /* the slot into which p writes at q */
 #define BIT(q) (1 << (q))
 #define REFUSED 255
 
 byte question[P * P], asked[P * P], answer[P * P], answered[P * P];  /* in the heaps */
-byte sent[P * P], taken[P * P], held[P];                             /* each process's own */
+byte sent[P * P], taken[P * P], held[P];                             /* each rank's own */
 bool dead[P], computing[P];
 byte interrupts = 1, refusals = 1;
 
-#define PAIR(p, q) ((p) * P + (q))
-#define QUIET(p, q) (!AWAITS(p, q) || answered[AT(q, p)] == sent[PAIR(p, q)])
+#define QUIET(p, q) (!KNOWS(p, q) || answered[AT(q, p)] == sent[AT(p, q)])
 
 #ifdef WITHOUT_WAIT_FOR_THE_ANSWER
 #define UNUSED(p, q) true
@@ -28,11 +27,9 @@ byte interrupts = 1, refusals = 1;
 #else
 #define FREE(p, q) (UNUSED(p, q) && !(held[p] & BIT(q)))
 #endif
-#define EACH(test, set) \
-  ((!((set) & 1) || test(p, 0)) && (!((set) & 2) || test(p, 1)) && (!((set) & 4) || test(p, 2)) && \
-   (!((set) & 8) || test(p, P - 1)))
+#define EACH(test, set) ((!((set) & 1) || test(p, 0)) && (!((set) & 2) || test(p, 1)) && (!((set) & 4) || test(p, 2)))
 
-/* One chunk of a served layer, whose rows are `rows`. It needs the processes in `wanted`, and may be interrupted. */
+/* One chunk of a served layer, whose rows are `rows`. It needs the ranks in `wanted`, and may be interrupted. */
 inline request() {
   do
   :: atomic {
@@ -41,15 +38,15 @@ inline request() {
      }
      do
      :: atomic {
-          left -> q = (left & 1 -> 0 : (left & 2 -> 1 : (left & 4 -> 2 : 3))); left = left & ~BIT(q); on_asking();
+          left -> q = (left & 1 -> 0 : (left & 2 -> 1 : 2)); left = left & ~BIT(q); on_asking();
 #ifdef WITHOUT_ROWS_BEFORE_THE_SIGNAL
-          sent[PAIR(p, q)]++; asked[AT(p, q)] = sent[PAIR(p, q)]
+          sent[AT(p, q)]++; asked[AT(p, q)] = sent[AT(p, q)]
         }
         question[AT(p, q)] = rows
 #else
           if :: KNOWS(p, q) -> question[AT(p, q)] = rows :: else fi
         }
-        atomic { sent[PAIR(p, q)]++; if :: KNOWS(p, q) -> asked[AT(p, q)] = sent[PAIR(p, q)] :: else fi; q = 0 }
+        atomic { sent[AT(p, q)]++; if :: KNOWS(p, q) -> asked[AT(p, q)] = sent[AT(p, q)] :: else fi; q = 0 }
 #endif
      :: else -> break
      od;
@@ -61,8 +58,8 @@ inline request() {
      atomic {
        for (q : 0 .. P - 1) {
          if
-         :: wanted & BIT(q) && (!AWAITS(p, q) || answer[AT(q, p)] == REFUSED) -> failed = failed | BIT(q)
-         :: wanted & BIT(q) && AWAITS(p, q) && answer[AT(q, p)] != REFUSED -> assert(answer[AT(q, p)] == rows)
+         :: wanted & BIT(q) && (!KNOWS(p, q) || answer[AT(q, p)] == REFUSED) -> failed = failed | BIT(q)
+         :: wanted & BIT(q) && KNOWS(p, q) && answer[AT(q, p)] != REFUSED -> assert(answer[AT(q, p)] == rows)
          :: else
          fi
        }
@@ -76,16 +73,16 @@ inline request() {
   atomic { may_wait(false); wanted = 0; failed = 0; rows = 0 }
 }
 
-#define ASKS(p, q) (q != p && KNOWS(p, q) && asked[AT(q, p)] > taken[PAIR(p, q)] && SERVES(p, q))
+#define ASKS(p, q) (q != p && KNOWS(p, q) && asked[AT(q, p)] > taken[AT(p, q)] && SERVES(p, q))
 
 proctype answerer(byte p) provided (!dead[p]) {
   byte q, rows, number;
   do
   :: atomic {
-       if :: ASKS(p, 0) -> q = 0 :: ASKS(p, 1) -> q = 1 :: ASKS(p, 2) -> q = 2 :: P > 3 && ASKS(p, P - 1) -> q = 3 fi;
+       if :: ASKS(p, 0) -> q = 0 :: ASKS(p, 1) -> q = 1 :: ASKS(p, 2) -> q = 2 fi;
        computing[p] = true; number = asked[AT(q, p)]; rows = question[AT(q, p)]; on_reading();
 #ifdef WITHOUT_TAKEN_ONCE_ANSWERED
-       taken[PAIR(p, q)] = number
+       taken[AT(p, q)] = number
 #endif
      }
      if
@@ -93,17 +90,17 @@ proctype answerer(byte p) provided (!dead[p]) {
      :: atomic {
           assert(!KNOWS(p, q) || rows == question[AT(q, p)]);  /* they were not overwritten meanwhile */
           if :: p == 1 && refusals -> refusals--; rows = REFUSED :: skip fi;
-          if :: LANDS(p, q) < P -> answer[AT(p, LANDS(p, q))] = rows :: else fi
+          if :: KNOWS(p, q) -> answer[AT(p, q)] = rows :: else fi
         }
         atomic {
-          if :: LANDS(p, q) < P -> answered[AT(p, LANDS(p, q))] = number :: else fi;
-          taken[PAIR(p, q)] = number; computing[p] = false; q = 0; rows = 0; number = 0
+          if :: KNOWS(p, q) -> answered[AT(p, q)] = number :: else fi;
+          taken[AT(p, q)] = number; computing[p] = false; q = 0; rows = 0; number = 0
         }
      fi
   od
 }
 
-/* When nothing can move, every live process must have done its work. */
+/* When nothing can move, every live rank must have done its work. */
 active proctype hang() {
   interrupts = 0;  /* none need come, so none can end a hang */
   timeout -> assert(FINISHED)
