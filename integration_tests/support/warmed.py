@@ -1,10 +1,10 @@
-"""The last preload of the process from which ranks are forked. It spares each of them the same work."""
+"""The last preload for ranks that load models. It spares each of them the same work."""
 
-import gc
+import importlib
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 # Or each rank's first load would compile the patterns of all families.
 get_checkpoint_conversion_mapping("mixtral")
-# Or a rank's first full collection would copy every page that holds one.
-gc.freeze()
+for name in "pytest", "fng._proof", "frozen":
+    importlib.import_module(name)

@@ -3,10 +3,26 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from urllib.parse import quote
 
 import fng
-from fng.testing import run_ranks
+from fng import testing
+
+_LIGHT = ["pytest", "fng._proof"]
+# torch would import these in each rank, at its first comparison, operator or compiled call.
+_WITH_TORCH = [
+    *_LIGHT,
+    "hypothesis",
+    "fng.torch",
+    "torch.distributed.tensor",
+    "torch._dynamo.backends.common",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._inductor.compile_fx",
+    "torch.testing._internal.optests",
+    "frozen",
+]
+run_ranks = partial(testing.run_ranks, preload=_WITH_TORCH)
 
 
 def connect(heap_bytes=4096, **options):
@@ -50,6 +66,6 @@ def _start(rank, function, folder, world_size, defaults, *arguments):
 
 def over(transport, folder, world_size, function, *arguments, **keywords):
     """Call `function(rank, open_grid, *arguments)` in one process per rank."""
-    preload = ["pytest", "fng._proof", "fng" if transport == "verbs" else "fng.torch"]
+    preload = _LIGHT if transport == "verbs" else _WITH_TORCH
     setup = function, folder, world_size, {"transport": transport}
     return run_ranks(world_size, _start, *setup, *arguments, preload=preload, **keywords)

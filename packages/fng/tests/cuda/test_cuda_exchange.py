@@ -11,8 +11,8 @@ import emulator
 import fng
 from emulator import DEVICE
 from exchanges import KEYS, batch, both_ways, expected_of, open_exchange, round_trip
-from fng.testing import run_ranks
 from fng.torch import GpuExchange, StaticGpuExchange, launcher_rendezvous
+from seats import run_ranks
 
 MOST = 33
 every_kind = pytest.mark.parametrize("kind", [GpuExchange, StaticGpuExchange])

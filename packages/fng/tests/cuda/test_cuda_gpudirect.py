@@ -13,9 +13,9 @@ import fng
 from emulator import DEVICE, card
 from exchanges import batch, both_ways, expected_of, open_exchange, owned, round_trip
 from fng.cuda import _driver, _gpudirect_probe
-from fng.testing import run_ranks
 from fng.torch import GpuExchange, launcher_rendezvous
 from fng.transports import verbs
+from seats import run_ranks
 from sysfs import Machine
 
 pytestmark = card.needs_emulator

@@ -6,7 +6,7 @@ import torch
 import emulator
 from emulator import card
 from fng.cuda import pci_address
-from fng.testing import run_ranks
+from seats import run_ranks
 
 
 def compare_addresses(rank):

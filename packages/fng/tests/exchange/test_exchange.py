@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import fng
 from exchanges import KEYS, ask, batch, multiplied, open_exchange, owned
-from fng.testing import run_ranks
 from fng.torch import Exchange, launcher_rendezvous
-from seats import on_threads
+from seats import on_threads, run_ranks
 
 
 def step(exchange, seed, tokens):

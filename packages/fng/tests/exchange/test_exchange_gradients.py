@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 import fng
 from exchanges import batch, open_exchange, owned
-from fng.testing import run_ranks
 from fng.torch import combine, dispatch, launcher_rendezvous
-from seats import on_threads
+from seats import on_threads, run_ranks
 
 
 @pytest.mark.quick

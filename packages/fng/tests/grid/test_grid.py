@@ -14,8 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fng
-from fng.testing import run_ranks
-from seats import connect, on_threads
+from seats import connect, on_threads, run_ranks
 
 
 @settings(derandomize=True, database=None)

@@ -8,8 +8,7 @@ import time
 import pytest
 
 import fng
-from fng.testing import run_ranks
-from seats import connect, on_threads
+from seats import connect, on_threads, run_ranks
 
 
 def hold_the_gil(rank):

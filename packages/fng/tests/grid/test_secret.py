@@ -13,8 +13,7 @@ import pytest
 
 import fng
 from fng import _proof, _secret
-from fng.testing import run_ranks
-from seats import on_threads, over
+from seats import on_threads, over, run_ranks
 
 JUNK = [b"", b"\xff\x00", b"null", b"7", b"[[]]", b'{"key": 1}', b"[" * 100_000, b"9" * 5000]
 

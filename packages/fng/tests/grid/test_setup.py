@@ -13,9 +13,8 @@ import torch.distributed as dist
 
 import fng
 from fng.local import store_variable
-from fng.testing import run_ranks
 from fng.torch import launcher_rendezvous
-from seats import connect, on_threads
+from seats import connect, on_threads, run_ranks
 
 
 def error_of_connecting(**options):

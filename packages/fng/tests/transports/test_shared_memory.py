@@ -14,10 +14,9 @@ import psutil
 import pytest
 
 import fng
-from fng.testing import run_ranks
 from fng.torch import launcher_rendezvous
 from fng.transports.shm import SharedMemory, _room_in_cgroups
-from seats import connect, on_threads
+from seats import connect, on_threads, run_ranks
 
 MIB = 1 << 20
 

@@ -18,10 +18,9 @@ import fng
 from fng import _native, address
 from fng._rendezvous import polls
 from fng.hosts import two_hosts
-from fng.testing import run_ranks
 from fng.transports import _switchboard, tcp
 from fng.transports.shm import SharedMemory
-from seats import on_threads, over
+from seats import on_threads, over, run_ranks
 
 SIZE = 4096
 
