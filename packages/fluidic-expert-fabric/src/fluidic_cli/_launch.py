@@ -9,10 +9,11 @@ import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import fng
-from fluidic_cli._arguments import LASTING, is_started_alone
+from fluidic_cli._arguments import is_started_alone, takes_ranks_back
+from fng import numa
 from fng.local import report_failure, run_job
 
 _EXPECTED = (fng.FabricError, ValueError, OSError, ImportError)
@@ -20,13 +21,16 @@ _EXPECTED = (fng.FabricError, ValueError, OSError, ImportError)
 
 def start_ranks(arguments: Namespace, words: Sequence[str]) -> int:
     """Run this command again as each rank."""
-    count = arguments.ranks or arguments.default_ranks
+    nodes = numa.nodes() if arguments.ranks == "auto" else []
+    count = len(nodes) or arguments.ranks or arguments.default_ranks
     # Rank 0 has the prompts.
-    is_lasting = arguments.command in LASTING
-    first_spare = 1 if is_lasting else {"generate": 1, "drill": 0}.get(arguments.command, count)
+    is_server = arguments.command == "serve"
+    first_spare = {"serve": 1, "chat": 1, "generate": 1, "drill": 0}.get(arguments.command, count)
+    fronts = range(min(arguments.fronts, count) if is_server else arguments.command == "chat")
     command = [sys.executable, "-P", "-m", "fluidic_cli", *words]
+    how: Any = {"spare": range(first_spare, count), "fronts": fronts, "nodes": nodes if len(nodes) > 1 else []}
     try:
-        run_job(command, count, port=arguments.port, spare=range(first_spare, count), pass_signals=is_lasting)
+        run_job(command, count, port=arguments.port, restart=takes_ranks_back(arguments), **how)
     except fng.FabricError as error:
         _print(str(error))
         return 1
@@ -50,10 +54,14 @@ def join_job(arguments: Namespace) -> int:
         command = importlib.import_module(f"fluidic_cli._{arguments.command}")
         from fng.torch import launcher_rendezvous
 
-        seat = launcher_rendezvous(arguments.step_timeout)
-        if arguments.ranks not in (None, seat.world_size):
-            raise ValueError(f"--ranks is {arguments.ranks}, but the launcher started {seat.world_size}. Leave it out.")
-        command.run(arguments, seat)
+        taken = launcher_rendezvous(arguments.step_timeout, takes_ranks_back(arguments))
+        # Otherwise its peers are running, or wait for it to be started again, so it tells them of no error.
+        seat = None if takes_ranks_back(arguments) else taken
+        if arguments.ranks not in (None, "auto", taken.world_size):
+            raise ValueError(
+                f"--ranks is {arguments.ranks}, but the launcher started {taken.world_size}. Leave it out."
+            )
+        command.run(arguments, taken)
     except KeyboardInterrupt:
         _fail("interrupted", seat, is_alone, 130)
     except Exception as error:

@@ -9,15 +9,17 @@ import transformers
 from huggingface_hub.utils import enable_progress_bars
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import is_started_alone, job_options, model_options
+from fluidic_cli._arguments import LASTING, is_started_alone, job_options, model_options
 from fluidic_expert_fabric.serving import Sampling
 from fng import Rendezvous
 from fng.local import LEFT
 
 
-def load_model(arguments: Namespace, seat: Rendezvous) -> Any:
+def load_model(arguments: Namespace, seat: Rendezvous, rejoin: bool = False) -> Any:
     if arguments.adapter and not os.path.isfile(os.path.join(arguments.adapter, "adapter_config.json")):
         raise ValueError(f"There is no adapter_config.json in {arguments.adapter}. Pass a folder that PEFT has saved.")
+    if (fronts := getattr(arguments, "fronts", 1)) > seat.world_size:
+        raise ValueError(f"--fronts is {fronts}, but the job has only {seat.world_size} ranks. Pass no more than that.")
     if seat.rank == 0:
         print(f"Loading {arguments.model} on {seat.world_size} rank{'s' * (seat.world_size > 1)}", file=sys.stderr)
     elif is_started_alone(arguments):
@@ -27,27 +29,32 @@ def load_model(arguments: Namespace, seat: Rendezvous) -> Any:
         transformers.logging.disable_progress_bar()
         enable_progress_bars()  # any rank may be the one that downloads a file
     how = {"dtype": arguments.dtype, "device": arguments.device} | model_options(arguments) | job_options(arguments)
+    # PEFT needs the whole model, also on a rank that runs only its experts.
+    has_adapter = bool(arguments.adapter) or os.path.isfile(os.path.join(arguments.model, "adapter_config.json"))
+    how |= {"dense": seat.rank < fronts or has_adapter, "expert_device": arguments.expert_device, "rejoin": rejoin}
+    if arguments.command in LASTING:
+        how |= {"shares": arguments.shares, "cache_tokens": arguments.cache_tokens or arguments.max_context or 0}
     model = fef.from_pretrained(arguments.model, **how)
     return fef.load_adapter(model, arguments.adapter).eval() if arguments.adapter else model
 
 
 def serve_experts(model: Any, arguments: Namespace) -> None:
-    """Until rank 0 ends. An error here must not end that rank too, which may go on, or else tells its users why not."""
+    """Until the job ends. An error here must not end rank 0 too, which may go on, or else tells its users why not."""
     if is_started_alone(arguments):
         print(f"Rank {fef.rank(model)} serves its experts", file=sys.stderr)
     try:
         while fef.serve(model):
             pass
-        if is_started_alone(arguments) and 0 in fef.stats(model).lost_ranks:
+        if arguments.command != "serve" and is_started_alone(arguments) and 0 in fef.stats(model).lost_ranks:
             leave(model, "Rank 0 is lost. Start all ranks again.")
         fef.close(model)
     except Exception as error:
         leave(model, " ".join(str(error).split()))
 
 
-def leave(model: Any, reason: str) -> None:
+def leave(model: Any, reason: str, status: int = LEFT) -> None:
     print(f"fluidic: Rank {fef.rank(model)} leaves. {reason}", file=sys.stderr, flush=True)
-    os._exit(LEFT)
+    os._exit(status)
 
 
 def sampling_of(arguments: Namespace, model: Any) -> Sampling:

@@ -1,10 +1,11 @@
-"""`fluidic serve`: rank 0 answers HTTP, and the others serve their experts."""
+"""`fluidic serve`: the first ranks answer HTTP, and all serve their experts."""
 
 import json
 import os
 import signal
 import sys
 import threading
+import time
 from argparse import Namespace
 from typing import Any
 
@@ -13,17 +14,19 @@ from fluidic_cli._arguments import hub_options
 from fluidic_cli._loading import leave, load_model, load_tokenizer, serve_experts
 from fluidic_expert_fabric.serving import Engine, Limits, Worker, http_front
 from fng import Rendezvous
-from fng.local import on_interrupt
+from fng.local import on_interrupt, report_loss, report_ready
 
-# In which rank 0 would have said that it is stopping too.
+# In which the other ranks would have said that they are stopping too.
 _NOTICE_SECONDS = 5
+_LOOK_SECONDS = 0.1
 
 
 def run(arguments: Namespace, seat: Rendezvous) -> None:
-    if seat.rank:
-        return _work(load_model(arguments, seat), arguments)
-    front = http_front()(arguments.host, arguments.http_port, arguments.api_key, arguments.allow_origin)
-    model, is_local = load_model(arguments, seat), os.path.exists(arguments.model)
+    if seat.rank >= arguments.fronts:
+        return _work(_load(arguments, seat), arguments)
+    port = arguments.http_port and arguments.http_port + int(os.environ.get("LOCAL_RANK", 0))
+    front = http_front()(arguments.host, port, arguments.api_key, arguments.allow_origin)
+    model, is_local = _load(arguments, seat), os.path.exists(arguments.model)
     name = arguments.model_name or (os.path.basename(os.path.abspath(arguments.model)) if is_local else arguments.model)
     worker, tokenizer = Worker(model), load_tokenizer(arguments.model, **hub_options(arguments))
 
@@ -40,7 +43,13 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
     def announce() -> None:
         signal.signal(signal.SIGTERM, lambda *_: stop("Finishing the open requests."))
         on_interrupt(interrupt)
-        facts = {"url": front.url, "model": name, "context": engine.context, "cache_tokens": engine.cache_tokens}
+        facts = {
+            "rank": seat.rank,
+            "url": front.url,
+            "model": name,
+            "context": engine.context,
+            "cache_tokens": engine.cache_tokens,
+        }
         if arguments.json:
             print(json.dumps(facts | ({"api_key": front.made_key} if front.made_key else {})), flush=True)
             return
@@ -55,20 +64,50 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
     with fef.service(model):
         engine = Engine(model, tokenizer, Limits(arguments.max_context, arguments.cache_tokens, arguments.max_batch))
         front.run(engine, worker, name, arguments.max_queue, announce)
+        if _other_fronts_go_on(model, worker, arguments.fronts):
+            leave(model, "It has finished its requests, and the other fronts go on.", 0)
     fef.close(model)
 
 
+def _load(arguments: Namespace, seat: Rendezvous) -> Any:
+    model = load_model(arguments, seat, rejoin=True)
+    if seat.world_size > 1:
+        threading.Thread(target=_tell_the_parent, args=(fef.fabric_of(model),), daemon=True).start()
+    return model
+
+
+def _tell_the_parent(fabric: fef.Fabric) -> None:
+    """Which ranks it should start again. It sees for itself only those whose processes end."""
+    while fabric.rank in fabric.group.gone:
+        time.sleep(_LOOK_SECONDS)
+    report_ready()
+    known = fabric.exchange.grid.lost
+    while not (grid := fabric.exchange.grid).ended:
+        for rank in set(lost := grid.lost) - set(known):
+            report_loss(rank)
+        known = lost
+        time.sleep(_LOOK_SECONDS)
+
+
+def _other_fronts_go_on(model: Any, worker: Worker, fronts: int) -> bool:
+    deadline = time.monotonic() + _NOTICE_SECONDS
+    while set(range(fronts)) - worker.stopping() - set(fef.fabric_of(model).group.gone):
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(_LOOK_SECONDS)
+    return False
+
+
 def _work(model: Any, arguments: Namespace) -> None:
-    """A supervisor may signal all ranks at once, and rank 0 then needs this one for its open requests."""
+    """A supervisor may signal all ranks at once, and a front then needs this one for its open requests."""
     worker = Worker(model)
 
     def leave_unless_needed() -> None:
-        if not worker.is_stopping:
+        time.sleep(_NOTICE_SECONDS)
+        while worker.stopping():
+            time.sleep(_LOOK_SECONDS)
+        if not fef.fabric_of(model).exchange.grid.closed:
             leave(model, "It was asked to end.")
 
-    def on_signal(*_: Any) -> None:
-        (timer := threading.Timer(_NOTICE_SECONDS, leave_unless_needed)).daemon = True
-        timer.start()
-
-    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=leave_unless_needed, daemon=True).start())
     serve_experts(model, arguments)

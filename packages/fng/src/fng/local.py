@@ -120,7 +120,7 @@ def report_ready() -> None:
 
 
 def report_loss(rank: int) -> None:
-    """In a rank: the job has lost that one. If its process is still there, `run_job` ends it so as to start it again."""
+    """In a rank: the job has lost that one. If its process is still there, `run_job` ends it and starts another."""
     _report("lost", rank)
 
 

@@ -6,7 +6,7 @@ from fluidic_expert_fabric._core._copies import Copies
 from fluidic_expert_fabric._core._errors import listed
 from fluidic_expert_fabric._core._offers import Offer
 from fluidic_expert_fabric._core._table import Routes, Table
-from fng import FabricError, Generation
+from fng import FabricError, Generation, RankLost
 from fng.torch import Exchange
 from pim_hbm_bypass import Change, Health, Placement, State
 
@@ -79,6 +79,11 @@ class Group:
                 f"Cannot {action}: rank {listed(workers)} holds only experts, so the job can only serve. Use generate, "
                 "or eval mode under torch.no_grad(). For anything else, load without dense=False or ranks=."
             )
+
+    def outage(self) -> RankLost | None:
+        """What a call would raise, while the job waits for a rank whose experts nobody else has."""
+        exchange = self._exchange
+        return exchange.directory.outage(exchange.grid.lost, ())
 
     def only_serve(self, reason: str) -> None:
         """From now on, a call in step raises with this text."""

@@ -132,8 +132,8 @@ class _Loader:
         # The shares were worked out from the config, which may not say how every tensor is stored.
         if isinstance(most, int) and held > most:
             raise fng.SetupError(
-                f"Rank {self._seat.rank}'s experts take {size_text(held)} as the files have them, which is more than its "
-                "expert_memory. Start again, now that the files are here."
+                f"Rank {self._seat.rank}'s experts take {size_text(held)} as the files have them, which is more than "
+                "its expert_memory. Start again, now that the files are here."
             )
         keep_only(stores, self._fabric.group.held)
         return self._fabric
@@ -278,8 +278,8 @@ class ExpertsLoader(_Loader):
         with declining(seat):
             if order.dtype not in ("auto", theirs := self._description["dtype"]):
                 raise fng.SetupError(
-                    f"The ranks differ in dtype: rank {seat.rank} has {order.dtype}, and the one with the dense weights "
-                    f"has {theirs}. Use the same value on every rank."
+                    f"The ranks differ in dtype: rank {seat.rank} has {order.dtype}, and the one with the dense "
+                    f"weights has {theirs}. Use the same value on every rank."
                 )
             opened = self._own_files()
             model = opened.model if opened else empty_model(self._description) or self._from_its_own_code()

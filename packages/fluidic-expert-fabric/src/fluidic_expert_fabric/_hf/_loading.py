@@ -46,7 +46,8 @@ def from_pretrained(
         quantize_dense: the same for the matrices of linear layers and embeddings.
         native: whether the native step may run the dense part. With False, transformers' own code always does.
         dense: with False, this rank holds only experts. It can serve, cannot be called, and needs no checkpoint.
-        expert_memory: the most that this rank gives to experts: bytes, a text such as "48GB", or "auto" for what is free.
+        expert_memory: the most that this rank gives to experts: bytes, a text such as "48GB", or "auto" for what is
+            free.
         expert_device: "cpu" keeps the experts in host memory while the other weights are on a GPU.
         shares: with "speed", each rank's speed is measured, and a faster one gets more experts.
         cache_tokens: with expert_memory="auto", leave room for a KV cache of this many tokens.

@@ -128,12 +128,11 @@ def _refusal(sizes: ModelSizes, replicas: int, claims: Sequence[Claim], lacking:
     room_texts = ["no limit" if room is None else size_text(max(room, 0)) for room in rooms[:16]]
     copies = f" in {replicas} copies" * (replicas > 1)
     by_itself = [rank for rank, claim in enumerate(claims) if claim.memory == AUTO]
+    measured = f" On rank {listed(by_itself)} the room comes from the free memory. To use more, set expert_memory."
     return (
         f"The model does not fit: {size_text(lacking)} are missing. Its {sizes.num_experts} experts take "
         f"{size_text(sizes.bank_bytes * sizes.num_experts * replicas)}{copies}, and the room for them is, by rank, "
-        f"{', '.join(room_texts)}{', ...' * (len(rooms) > 16)}. {remedy}"
-        + f" On rank {listed(by_itself)} that is what the dense weights leave of the free memory. To use more, set expert_memory."
-        * bool(by_itself)
+        f"{', '.join(room_texts)}{', ...' * (len(rooms) > 16)}. {remedy}" + measured * bool(by_itself)
     )
 
 

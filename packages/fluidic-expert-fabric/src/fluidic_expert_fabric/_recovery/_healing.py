@@ -58,7 +58,7 @@ class Healer:
         wanted, told = self._wanted(gone), fabric.group.offers[fabric.rank]
         whole = wanted.intersection(*(each.experts for each in self._reserves)) if wanted else wanted
         steward.offer = replace(steward.offer, spares=sorted(whole))
-        is_new = told.is_loading or told.limit != steward.offer.limit or not whole.issuperset(told.spares)
+        is_new = told.limit != steward.offer.limit or not whole.issuperset(told.spares)
         if is_new or (whole == wanted and whole != set(told.spares)):
             # At random, so that two ranks do not refuse each other for ever.
             return 0 if self._generations.change() else uniform(1, 4) * _LOOK_SECONDS

@@ -7,7 +7,7 @@ import queue
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from fluidic_expert_fabric._server._prefixes import Prefixes
 from fluidic_expert_fabric._server._request import End, Event, Refusal, Request
 from fluidic_expert_fabric._server._runner import Runner
 from fluidic_expert_fabric._server._scheduler import Scheduler, ragged
-from fng import FabricError
+from fng import FabricError, RankLost
 from fng.transports.shm import free_bytes
 from pim_moe_core.torch import PAGE_TOKENS
 
@@ -28,6 +28,7 @@ _USUAL_CACHE, _UNKNOWN_CONTEXT = 2**18, 2**15
 # Beside sequences that generate, a step with prompts should take the longer of these: seconds, and their usual steps.
 _STALL_SECONDS, _STALL_STEPS = 0.4, 5
 _LEAST_CHUNK = 16
+_RETRY_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Engine:
     Attributes:
         observe: gets each measurement, by its name in the metrics.
         after_step: is called when a step's events are out.
+        is_stopping: once set, no request waits for a lost rank.
     """
 
     def __init__(self, model: Any, tokenizer: Any, limits: Limits = Limits()) -> None:
@@ -56,8 +58,10 @@ class Engine:
         self.scheduler = Scheduler[Choice](Prefixes(self._page_pool, pages), limits.batch if batches else 1, batches)
         self.observe: Callable[[str, float], None] = lambda name, value: None
         self.after_step: Callable[[], None] = lambda: None
+        self.is_stopping = False
         self._arrivals: queue.SimpleQueue[Sequence[Choice]] = queue.SimpleQueue()
         self._failure: str | None = None
+        self._outage: tuple[str, float] | None = None  # its text, and since when
         self._most_chunk = 512 if self.fabric.device.type == "cpu" else 2048
         self._chunk, self._usual_step = 4 * _LEAST_CHUNK, 0.0
 
@@ -66,8 +70,16 @@ class Engine:
         """Why no request can be answered any more."""
         grid = self.fabric.exchange.grid
         if self._failure is None and grid.ended and not grid.closed:
-            return f"The job has ended. {grid.native.reasons().strip()} Start the server again."
+            return f"The job has ended. {grid.native.reasons().strip()}"
         return self._failure
+
+    @property
+    def outage(self) -> str | None:
+        """Why requests wait for a lost rank, if they do."""
+        if not self.fabric.group.gone:
+            return None
+        found = self.fabric.group.outage() or (self._outage and self._outage[0])
+        return str(found) if found else None
 
     def submit(self, choices: Sequence[Choice]) -> None:
         self._arrivals.put(choices)
@@ -114,6 +126,9 @@ class Engine:
             pass
         for choice in [each for each in (*scheduler.running, *scheduler.waiting) if each.is_cancelled]:
             scheduler.remove(choice)
+        if not self.fabric.group.gone:
+            self._outage = None
+        self._failure = self.failure
         if self._failure is None:
             self._run_plan()
         for choice in [*scheduler.running, *scheduler.waiting] if self._failure else ():
@@ -128,6 +143,8 @@ class Engine:
         start, prompts = monotonic(), sum(count for count in counts.values() if count > 1)
         self._run(counts)
         seconds = monotonic() - start
+        if self._outage:
+            return
         if not prompts:
             self._usual_step += (seconds - self._usual_step) / 4
         elif prompts >= _LEAST_CHUNK:
@@ -141,6 +158,8 @@ class Engine:
         try:
             rows = iter(self.runner(ragged(counts), self._page_pool).numpy())
         except FabricError as error:
+            if isinstance(error, RankLost) and not error.fatal:
+                return self._wait_for_a_rank(str(error))
             self._failure = " ".join(str(error).split())
             _logger.error("No more requests can be answered. %s", self._failure)
             return
@@ -149,6 +168,7 @@ class Engine:
             for choice, count in counts.items():
                 self._run({choice: count}) if len(counts) > 1 else self._fail(choice, error)
             return
+        self._outage = None
         for choice, count in counts.items():
             positions = choice.wanted(count)
             own, before = list(itertools.islice(rows, len(positions))), choice.new_tokens
@@ -162,6 +182,16 @@ class Engine:
                 self._measure(choice, reason)
             if reason:
                 self.scheduler.remove(choice)
+
+    def _wait_for_a_rank(self, reason: str) -> None:
+        """The step is made again, since it writes only pages that it would write again."""
+        if self._outage is None:
+            _logger.error("Requests wait. %s", reason)
+        self._outage = reason, (since := self._outage[1] if self._outage else monotonic())
+        for choice in [*self.scheduler.running, *self.scheduler.waiting]:
+            if self.is_stopping or monotonic() - since > self.fabric.exchange.grid.options.step_timeout:
+                self._fail(choice, Refusal(reason, 503))
+        sleep(_RETRY_SECONDS)
 
     def _fail(self, choice: Choice, error: Exception) -> None:
         self.scheduler.remove(choice)

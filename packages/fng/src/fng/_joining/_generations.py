@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import secrets
 import threading
 import time
@@ -96,7 +97,9 @@ class Generations(Generation[Exchange]):
         self._service: AbstractContextManager[None] | None = None
         self._threads: list[threading.Thread] = []
         self._has_started = self._is_leaving = False
-        self._standing = LOADING * isinstance(seat, Newcomer)
+        # A newcomer stands as LOADING until a generation has been made in which it is not.
+        self._is_loading = isinstance(seat, Newcomer)
+        self._standing, self._is_announced = LOADING * self._is_loading, not self._is_loading
         if isinstance(seat, Newcomer):
             self._current, self._service = seat.enter(self._connect, lambda each: self._discard(each[0]))
             self._steward.note_switch(self._current)
@@ -128,7 +131,7 @@ class Generations(Generation[Exchange]):
     @property
     def is_loading(self) -> bool:
         """Whether this is a newcomer whose program has not yet entered the service. It stays so during a change."""
-        return self._standing == LOADING
+        return self._is_loading
 
     @property
     def is_settled(self) -> bool:
@@ -298,6 +301,7 @@ class Generations(Generation[Exchange]):
         with self._books:
             old, self._current, self._service = self._current, exchange, service
             self._retiring.append(old)
+            self._is_announced = not self._is_loading
             with suppress(FabricError):  # another thread may have set one meanwhile
                 exchange.grid.set_marks(~0, old.grid.marks()[self._rank])
 
@@ -361,13 +365,27 @@ class Generations(Generation[Exchange]):
     def _enter(self, standing: int) -> None:
         if threading.get_ident() in self._calls:
             raise FabricError("Cannot serve or start a service inside another call. Wait until that has returned.")
-        self._steward.before_service(self.is_loading)
+        self._steward.before_service(self._is_loading)
+        if not self._is_announced:
+            self._announce()
         with self._changing:
             self._stand(standing)
             if self._service is None:
                 self._current.keeps_handlers, self._is_leaving = True, False
                 (service := self._current.service()).__enter__()
                 self._service = service
+
+    def _announce(self) -> None:
+        with self._changing:
+            self._is_loading = False
+        grid, start = self._current.grid, time.monotonic()
+        while not (self._is_announced or self.change()):
+            self._current.grid.native.check()
+            if time.monotonic() - start > grid.options.step_timeout:
+                raise SetupError(
+                    f"Rank {self._rank} has loaded, but the job has not taken it in. See the other ranks' output."
+                )
+            time.sleep(random.uniform(0, 2 * _TEND_SECONDS))
 
     def _leave(self) -> bool:
         """Returns whether anybody may still bring work."""

@@ -1,5 +1,7 @@
-"""The rank that has the requests: its socket, and its threads for HTTP and for the engine."""
+"""A rank that has requests: its socket, and its threads for HTTP and for the engine."""
 
+import base64
+import hashlib
 import secrets
 import socket
 import threading
@@ -13,6 +15,7 @@ from fluidic_expert_fabric._server._engine import Engine
 from fluidic_expert_fabric._server._http._guard import Guard
 from fluidic_expert_fabric._server._http._routes import PATIENCE_SECONDS, application
 from fluidic_expert_fabric._server._job import Worker
+from fng import FabricError
 from fng.local import is_loopback
 
 
@@ -37,8 +40,8 @@ class Front:
         bound, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{bound}]' if ':' in bound else bound}:{port}"
         self._is_local, self._origins = is_loopback(bound), origins
-        self.made_key = None if key or self._is_local else secrets.token_urlsafe(24)
-        self._key = key or self.made_key
+        self._key = key
+        self.made_key: str | None = None
         self.is_stopping = False
 
     def stop(self) -> None:
@@ -47,6 +50,7 @@ class Front:
 
     def run(self, engine: Engine, worker: Worker, name: str, queue: int, on_ready: Callable[[], None]) -> None:
         """The engine stays on the caller's thread, since a second team of OpenMP threads would slow both."""
+        self._make_key(worker.job_key)
         app: Any = Guard(application(engine, worker, name, queue), self._key, self._is_local, self._origins)
         if self._origins:
             allowed: Any = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "allow_private_network": True}
@@ -60,8 +64,17 @@ class Front:
         on_ready()
         while thread.is_alive():
             engine.step(patience=0.1)
-            if self.is_stopping and not server.should_exit:
-                server.should_exit = worker.is_stopping = True
-                worker.ranks(wait=True)
+            # A rank that is out of its job ends, so that it can be started again.
+            if (self.is_stopping or engine.failure) and not server.should_exit:
+                server.should_exit = engine.is_stopping = True
+                worker.announce_stop()
+        if engine.failure:
+            raise FabricError(engine.failure)
         if not self.is_stopping:
             raise OSError("The HTTP server has ended by itself. See its output above.")
+
+    def _make_key(self, job_key: bytes | None) -> None:
+        """If one is needed. From the job's key, it is the same on all fronts, and after a front's restart."""
+        if not (self._key or self._is_local):
+            digest = hashlib.blake2b(b"api", key=job_key or secrets.token_bytes(32), digest_size=24).digest()
+            self._key = self.made_key = base64.urlsafe_b64encode(digest).decode()

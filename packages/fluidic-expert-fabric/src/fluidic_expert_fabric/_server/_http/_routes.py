@@ -49,7 +49,7 @@ def application(engine: Engine, worker: Worker, name: str, queue: int) -> FastAP
         running, cache = len(scheduler.running), scheduler.prefixes
         return {
             "model": name,
-            "failure": engine.failure,
+            "failure": engine.failure or engine.outage,
             "runs_on": engine.runner.description,
             "context": engine.context,
             "cache_tokens": engine.cache_tokens,
@@ -89,9 +89,10 @@ def application(engine: Engine, worker: Worker, name: str, queue: int) -> FastAP
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         fabric, failure = engine.fabric, engine.failure
-        ranks = {"ranks": fabric.world_size, "lost_ranks": fabric.exchange.grid.lost}
-        verdict = {"status": "failed", "reason": failure} if failure else {"status": "ok"}
-        return JSONResponse(verdict | ranks, 503 if failure else 200)
+        ranks = {"ranks": fabric.world_size, "lost_ranks": fabric.group.gone}
+        if reason := failure or engine.outage:
+            return JSONResponse({"status": "failed" if failure else "waiting", "reason": reason} | ranks, 503)
+        return JSONResponse({"status": "ok"} | ranks)
 
     page_headers = {"Content-Security-Policy": _policy_for(page)}
 
