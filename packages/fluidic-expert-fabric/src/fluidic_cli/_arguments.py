@@ -52,20 +52,30 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     def command(name: str, summary: str, ranks: int, replicas: int | None = None) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(default_ranks=ranks)
-        added.add_argument(
-            "--ranks", type=values.whole(1, 1024), metavar="N", help=f"processes to start (default {ranks})"
-        )
+        text = f"processes to start, or auto for one on each NUMA node (default {ranks})"
+        added.add_argument("--ranks", type=values.ranks, metavar="N", help=text)
         if name != "chat":
             added.add_argument("--json", action="store_true", help="print the result as JSON")
         job = added.add_argument_group("the job")
         if name in LASTING:
             job.add_argument("--rank", type=values.whole(0, 1023), metavar="R", help="be only this one of the --ranks")
             job.add_argument("--master", type=values.address, metavar="HOST:PORT", help="where the ranks meet rank 0")
+            text = "the first ranks, which have the dense weights and take requests. The others hold only experts"
+            job.add_argument("--fronts", type=values.whole(1, 1024), default=1, metavar="N", help=f"{text} (default 1)")
+            text = "by each rank's measured speed, or even, in both cases as far as its memory allows (default speed)"
+            job.add_argument("--shares", choices=("speed", "even"), default="speed", help=f"of the experts: {text}")
         else:
             job.add_argument("--port", type=values.whole(1, 65535), help="meet at this TCP port (default: in memory)")
         if replicas:
             text = f"copies of each expert. With 1, a lost rank's come from the checkpoint (default {replicas})"
             job.add_argument("--replicas", type=values.whole(1, 1024), default=replicas, metavar="N", help=text)
+        if replicas or name == "bench":
+            text = (
+                f"the most that a rank gives to experts (default: {'what is free' if name in LASTING else 'no limit'})"
+            )
+            usual = "auto" if name in LASTING else None
+            job.add_argument("--expert-memory", type=values.size_or_zero, metavar="SIZE", help=text)
+            added.set_defaults(usual_memory=usual)
         job.add_argument(
             "--transport", choices=("auto", *TRANSPORTS), default="auto", help="(default: the nearest for each peer)"
         )
@@ -153,8 +163,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         "--fault",
         nargs="+",
         action=_List,
-        choices=("flip", "slow", *LOSSES),
-        help="(default: flip, slow and one of the others)",
+        choices=("flip", "slow", *LOSSES, "restart"),
+        help="(default: flip, slow, and one of kill, pause and cut)",
     )
     drill.add_argument("--victim", type=values.whole(0, 1023), metavar="RANK", help="(default: by the seed)")
     drill.add_argument("--tokens", type=values.whole(3, 2**16), default=8, metavar="N", help="to generate (default 8)")
@@ -212,6 +222,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         drill.error("--gguf-file, --revision and --trust-remote-code describe a MODEL. Pass one")
     if arguments.command == "drill" and sum(fault in LOSSES for fault in arguments.fault or ()) > 1:
         drill.error(f"each of {', '.join(LOSSES)} loses a rank. Pass at most one of them")
+    if arguments.command == "drill" and "restart" in (arguments.fault or ()) and len(arguments.fault) > 1:
+        drill.error("restart is a drill of a service, and the other faults are not. Pass it alone")
     if arguments.command == "audit":
         for flag, devices in ("tokens", math.prod(arguments.mesh)), ("experts", arguments.mesh[1]):
             if getattr(arguments, flag) % devices:
@@ -223,7 +235,8 @@ def _check_seat(command: argparse.ArgumentParser, arguments: argparse.Namespace)
     host, arguments.port = arguments.master or ("localhost", None)
     if arguments.rank is None and not (is_loopback(host) or launched()):
         command.error("with a --master on the network, each host starts a rank of its own. Pass --rank and --ranks")
-    if arguments.rank is not None and not (arguments.master and arguments.rank < (arguments.ranks or 0)):
+    count = arguments.ranks if isinstance(arguments.ranks, int) else 0
+    if arguments.rank is not None and not (arguments.master and arguments.rank < count):
         command.error("--rank counts from 0, and needs --master and a larger --ranks. Pass all three")
 
 
@@ -244,6 +257,7 @@ def _add_loading_flags(command: argparse.ArgumentParser) -> None:
         "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="(default: as in the files)"
     )
     add("--device", help="cpu or cuda (default: a GPU if there is one)")
+    add("--expert-device", metavar="DEVICE", help="cpu keeps the experts in host memory, and the rest on the GPU")
     add("--adapter", type=os.path.expanduser, metavar="FOLDER", help="a LoRA adapter as PEFT saves it")
 
 
@@ -343,6 +357,15 @@ def quantize_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that are keywords of `fef.from_pretrained`, but not of a fabric."""
     return hub_options(arguments) | quantize_options(arguments)
+
+
+def memory_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The same for the memory of a rank of the job."""
+    return {"expert_memory": arguments.usual_memory if arguments.expert_memory is None else arguments.expert_memory}
+
+
+def takes_ranks_back(arguments: argparse.Namespace) -> bool:
+    return arguments.command == "serve" or "restart" in (getattr(arguments, "fault", None) or ())
 
 
 def is_started_alone(arguments: argparse.Namespace) -> bool:

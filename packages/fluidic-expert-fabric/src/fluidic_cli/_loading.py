@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub.utils import enable_progress_bars
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import LASTING, is_started_alone, job_options, model_options
+from fluidic_cli._arguments import LASTING, is_started_alone, job_options, memory_options, model_options
 from fluidic_expert_fabric.serving import Sampling
 from fng import Rendezvous
 from fng.local import LEFT
@@ -28,7 +28,8 @@ def load_model(arguments: Namespace, seat: Rendezvous, rejoin: bool = False) -> 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         enable_progress_bars()  # any rank may be the one that downloads a file
-    how = {"dtype": arguments.dtype, "device": arguments.device} | model_options(arguments) | job_options(arguments)
+    how = {"dtype": arguments.dtype, "device": arguments.device} | model_options(arguments)
+    how |= job_options(arguments) | memory_options(arguments)
     # PEFT needs the whole model, also on a rank that runs only its experts.
     has_adapter = bool(arguments.adapter) or os.path.isfile(os.path.join(arguments.model, "adapter_config.json"))
     how |= {"dense": seat.rank < fronts or has_adapter, "expert_device": arguments.expert_device, "rejoin": rejoin}

@@ -62,7 +62,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         print(f"Serving {name} at {front.url}/v1. To chat, open {front.url}", flush=True)
 
     with fef.service(model):
-        engine = Engine(model, tokenizer, Limits(arguments.max_context, arguments.cache_tokens, arguments.max_batch))
+        engine = _engine_for(model, tokenizer, arguments)
         front.run(engine, worker, name, arguments.max_queue, announce)
         if _other_fronts_go_on(model, worker, arguments.fronts):
             leave(model, "It has finished its requests, and the other fronts go on.", 0)
@@ -74,6 +74,17 @@ def _load(arguments: Namespace, seat: Rendezvous) -> Any:
     if seat.world_size > 1:
         threading.Thread(target=_tell_the_parent, args=(fef.fabric_of(model),), daemon=True).start()
     return model
+
+
+def _engine_for(model: Any, tokenizer: Any, arguments: Namespace) -> Engine:
+    """It makes a first step, and a front that has come back may have to wait for another rank to do the same."""
+    while True:
+        try:
+            return Engine(model, tokenizer, Limits(arguments.max_context, arguments.cache_tokens, arguments.max_batch))
+        except fef.RankLost as error:
+            if error.fatal:
+                raise
+            time.sleep(_LOOK_SECONDS)
 
 
 def _tell_the_parent(fabric: fef.Fabric) -> None:

@@ -12,7 +12,7 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import job_options, model_options
+from fluidic_cli._arguments import job_options, memory_options, model_options
 from fluidic_cli._bench._results import Memory, Speed
 from fluidic_cli._bench._scrubbing import measure_scrubbing
 from fluidic_cli._memory import resident_bytes
@@ -38,6 +38,7 @@ def measure_model(arguments: Namespace, mesh: DeviceMesh) -> Iterator[Speed | Me
         device="cpu",
         **model_options(arguments),
         **job_options(arguments),
+        **memory_options(arguments),
     )
     experts, ranks = len(fef.stats(model).rows_per_expert), fef.world_size(model)
     if experts % ranks:

@@ -11,15 +11,18 @@ import torch
 import transformers
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import job_options, model_options, quantize_options
+from fluidic_cli._arguments import job_options, memory_options, model_options, quantize_options, takes_ranks_back
 from fluidic_cli._demo import tiny_mixtral
 from fluidic_cli._drill._faults import Fault, damage_and_wait, draw_faults, inject
 from fluidic_cli._drill._report import report
+from fluidic_cli._drill._restart import drill_restart
 from fluidic_cli._drill._watch import Watch
 from fng import Rendezvous
 
 
 def run(arguments: Namespace, seat: Rendezvous) -> None:
+    if takes_ranks_back(arguments):
+        return drill_restart(arguments, seat)
     model = _load(arguments, seat)
     fabric, watch, vocabulary = fef.fabric_of(model), Watch(model), model.config.get_text_config().vocab_size
     prompt = torch.randint(vocabulary, (1, 8), generator=torch.Generator().manual_seed(arguments.seed + seat.rank))
@@ -67,7 +70,7 @@ def _load(arguments: Namespace, seat: Rendezvous) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if arguments.model is not None:
-        options = model_options(arguments) | job_options(arguments)
+        options = model_options(arguments) | job_options(arguments) | memory_options(arguments)
         return fef.from_pretrained(arguments.model, dtype=torch.float32, device="cpu", **options)
     if arguments.replicas == 1:
         raise ValueError("With one replica, the survivors need a checkpoint to read. Pass a MODEL.")
