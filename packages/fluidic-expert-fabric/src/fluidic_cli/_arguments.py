@@ -10,6 +10,7 @@ from typing import Any
 
 import fng
 from fluidic_cli import _values as values
+from fluidic_cli._plan_flags import add_plan_flags, check_plan_flags
 from fng.local import is_loopback, launched
 from fng.transports import TRANSPORTS
 
@@ -191,21 +192,17 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     )
     audit.add_argument("--json", action="store_true", help="print the result as JSON")
     audit.add_argument("--traceback", action="store_true", help="show where an error was raised")
-    summary = "Say from its config whether a model fits on some hosts, and where its experts would go."
+    summary = (
+        "Say from its config whether a model fits on some hosts, where its experts would go, and how fast it runs."
+    )
     plan = commands.add_parser("plan", help=summary, description=summary)
-    _add_plan_flags(plan)
+    add_plan_flags(plan, _MODEL, _List)
+    _add_model_flags(plan)
     arguments = parser.parse_args(words)
     if arguments.command in LASTING:
         _check_seat(commands.choices[arguments.command], arguments)
     if arguments.command == "plan":
-        if (ranks := arguments.hosts * arguments.ranks_per_host) > 1024:
-            plan.error(f"these hosts have {ranks} ranks. Plan for at most 1024")
-        if ranks * arguments.stacks > 2**14:
-            plan.error(f"a plan simulates at most {2**14} stacks. For {ranks} ranks, pass --stacks {2**14 // ranks}")
-        if arguments.replicas > ranks:
-            plan.error(f"each of {arguments.replicas} replicas needs a rank, and these hosts have {ranks}. Use fewer")
-        if arguments.train and {arguments.quantize, arguments.quantize_dense} - {None, _OFF}:
-            plan.error("packed weights cannot be trained. Leave out --train, or --quantize and --quantize-dense")
+        check_plan_flags(plan, arguments, packs=any(quantize_options(arguments).values()))
     if arguments.command == "bench" and "quantized" in arguments.only:
         arguments.only = [*arguments.only, *QUANTIZED_PARTS]
     if arguments.command == "drill" and arguments.model is None and hub_options(arguments):
@@ -273,47 +270,6 @@ def _add_server_flags(serve: argparse.ArgumentParser) -> None:
     add("--model-name", type=values.prose, metavar="NAME", help="what clients see (default: MODEL, without its path)")
     add("--max-batch", type=values.whole(1, 4096), default=64, metavar="N", help="answers made at once (default 64)")
     add("--max-queue", type=values.whole(0, 2**16), default=256, metavar="N", help="more that may wait (default 256)")
-
-
-def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
-    plan.set_defaults(default_ranks=1, ranks=None, port=None, step_timeout=fng.GridOptions.step_timeout)
-    plan.add_argument("model", metavar="MODEL", help=f"{_MODEL}, or a config's .json file")
-    _add_model_flags(plan)
-    plan.add_argument(
-        "--memory", type=values.size, required=True, metavar="SIZE", help="of each host, such as 80GB or 1TiB"
-    )
-    for flag, default, meaning in (
-        ("hosts", 1, "machines"),
-        ("ranks-per-host", 1, "ranks that share a host's memory equally"),
-        ("replicas", 1, "copies of each expert"),
-        ("stacks", 4, "simulated stacks of HBM for each rank"),
-    ):
-        text = f"{meaning} (default {default})"
-        plan.add_argument(f"--{flag}", type=values.whole(1, 1024), default=default, metavar="N", help=text)
-    plan.add_argument("--hbm", type=str.upper, choices=("HBM2", "HBM3"), default="HBM3", help="(default HBM3)")
-    plan.add_argument(
-        "--tokens",
-        nargs="+",
-        action=_List,
-        type=values.whole(1, 2**16),
-        default=[1, 16, 256],
-        metavar="T",
-        help="each rank's batches to simulate (default 1 16 256)",
-    )
-    plan.add_argument(
-        "--context",
-        type=values.whole(1, 2**24),
-        default=0,
-        metavar="N",
-        help="count a KV cache of N tokens on each rank",
-    )
-    plan.add_argument("--train", action="store_true", help="count gradients and AdamW's state too")
-    plan.add_argument(
-        "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="(default: the config's)"
-    )
-    plan.add_argument("--plot", type=values.picture, metavar="FILE", help="also draw the plan, as .png, .svg or .pdf")
-    plan.add_argument("--json", action="store_true", help="print the result as JSON")
-    plan.add_argument("--traceback", action="store_true", help="show where an error was raised")
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> Any:

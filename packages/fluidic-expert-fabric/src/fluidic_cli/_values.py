@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import fng
 
@@ -21,6 +22,25 @@ def size(text: str) -> int:
         if count:
             return count
     raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0 with a unit, such as 80GB or 1.5TiB")
+
+
+def size_or_zero(text: str) -> int:
+    return 0 if re.fullmatch(r"0+(\.0+)? ?([KMGT]I?)?B?", text.upper()) else size(text)
+
+
+def speed(text: str) -> float:
+    """In bytes a second. A small b stands for bits, as it does on a network card."""
+    if parts := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kKmMgGtT]i?)(B|b|bit)(?:/s|ps)", text):
+        with suppress(argparse.ArgumentTypeError):
+            return size(parts[1] + parts[2]) / (1 if parts[3] == "B" else 8)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a speed above 0 with a unit, such as 40GB/s or 2.5Gbit/s")
+
+
+def duration(text: str) -> float:
+    """In seconds."""
+    if parts := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mu]?)s", text.replace("µ", "u")):
+        return float(parts[1]) / {"": 1, "m": 1e3, "u": 1e6}[parts[2]]
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time with a unit, such as 0.2ms or 50us")
 
 
 def picture(text: str) -> str:

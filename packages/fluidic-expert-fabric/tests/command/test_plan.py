@@ -23,7 +23,8 @@ def plan(tmp_path, capsys):
 
     def run(flags, config=None):
         (config or AutoConfig.for_model("mixtral", dtype="bfloat16")).save_pretrained(tmp_path)
-        _plan.run(parse(["plan", str(tmp_path), "--tokens", "1", "8", *flags.split()]), SimpleNamespace(rank=0))
+        usual = ["--tokens", "1", "8", "--bandwidth", "40GB/s"]
+        _plan.run(parse(["plan", str(tmp_path), *usual, *flags.split()]), SimpleNamespace(rank=0))
         text = capsys.readouterr().out
         return json.loads(text) if "--json" in flags else text
 
@@ -43,7 +44,7 @@ def test_replicas_on_three_hosts(plan):
     assert one["pim_seconds"] < one["seconds"] and 2 <= one["seconds"] * 2.99e12 / (EXPERT / 32) < 6.1
 
     text = plan("--hosts 2 --replicas 2 --memory 80GB")
-    assert "It does not fit: the fullest rank needs 87.0 GiB of 74.5 GiB. The fewest such hosts that hold it: 3" in text
+    assert "It does not fit: 41.8 GB of 193.4 GB are missing. The fewest such hosts that hold it: 3." in text
     assert "Training needs a copy of each" in text and "Simulated, not measured" in text
 
 
@@ -100,7 +101,7 @@ def test_a_thousand_replicas_are_planned_without_a_look_at_each_for_each_rank(pl
         return state(*arguments)
 
     monkeypatch.setattr(Health, "state", counted)
-    report = plan("--hosts 1024 --replicas 1024 --stacks 1 --memory 100GB --json")
+    report = plan("--hosts 1024 --replicas 1024 --stacks 1 --memory 110GB --json")
     assert report["experts"] == [list(range(8))] * 1024
     assert (report["memory"]["fits"], report["a_copy_is_left"]["after_any_hosts"]) == (True, 1023)
     # Each rank serves itself, so its one token reads two experts, at 745.7 GB/s.
@@ -150,7 +151,21 @@ def test_what_cannot_be_planned_says_why(plan, monkeypatch, tmp_path):
         ("--memory 1GB --plot plan.txt", "does not end in"),
         ("--memory 1GB --train --quantize int4", "packed weights cannot be trained"),
         ("--memory 1GB --quantize q4_k", "invalid choice"),
+        ("--memory 1GB 2", "argument --memory: '2' is not a size"),
+        ("--memory ,", "',' is not a size"),
+        ("--memory 1GB 2GB --hosts 3", "--memory has 2 values, but --hosts gives 3"),
+        ("--memory 1GB,2GB,3GB --bandwidth 1GB/s 2GB/s", "--bandwidth has 2 values, but --memory gives 3"),
+        (f"--memory {'1GB,' * 1025}", "at most 1024"),
+        ("--memory 1GB --bandwidth 40GB", "not a speed above 0 with a unit"),
+        ("--memory 1GB --network 0Gbit/s", "not a speed above 0"),
+        ("--memory 1GB --latency 0.2", "not a time with a unit"),
+        ("--memory 1GB --expert-memory 5", "--expert-memory: '5' is not a size"),
+        ("--memory 8GB 1GB --reserve 2GB", "--reserve takes all of a host's --memory"),
+        ("--memory 1GB --fronts 2", "2 fronts needs a rank, and these hosts have 1"),
+        ("--memory 1GB --fronts 1 --lora 8", "Leave out --fronts"),
+        ("--memory 1GB --train --lora 8", "Pass one of them"),
     ],
+    ids=lambda text: text[:60],
 )
 def test_bad_flags_are_refused_before_anything_loads(flags, message, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -34,7 +34,7 @@ def assert_planned_as_loaded(path, dtype="auto", config_too=True, **keywords):
 
 
 def planned(capsys, *words):
-    _plan.run(parse(["plan", *map(str, words), "--tokens", "1"]), SimpleNamespace(rank=0))
+    _plan.run(parse(["plan", *map(str, words), "--tokens", "1", "--bandwidth", "40GB/s"]), SimpleNamespace(rank=0))
     return capsys.readouterr().out
 
 
@@ -71,6 +71,9 @@ def test_quantized_while_loading_and_then_saved(tmp_path, family, keywords, meth
     more = {"llama4_text": {"moe_layers": [0]}, "granitemoe": {"tie_word_embeddings": True}}.get(family, {})
     tiny_model(family, **sizes, **more).save_pretrained(tmp_path / "plain")
     before = assert_planned_as_loaded(tmp_path / "plain", **keywords)
+    plain = model_sizes(str(tmp_path / "plain"), "auto")
+    assert plain.bank_bytes_as[keywords["quantize"]] == before.bank_bytes
+    assert plain.dense_bytes_as.get(keywords.get("quantize_dense"), plain.dense_bytes) == before.dense_bytes
     model = fef.from_pretrained(tmp_path / "plain", device="cpu", **keywords)
     fef.save_pretrained(model, tmp_path / "saved")
     fef.close(model)
@@ -131,7 +134,8 @@ def test_deepseek_v3_stays_in_fp8_unless_it_trains(tmp_path, capsys):
     assert memory["per_expert"] == 58 * 3 * 7168 * 2048 * 132 // 128
     assert memory["kv_cache"] == 61 * 100_000 * (512 + 64) * 2
     assert memory["per_rank"] == [memory["dense"] + memory["kv_cache"] + 256 * memory["per_expert"]]
-    assert memory["fewest_hosts"] == 19
+    # Of 64 GB, the system, the process, the dense weights and the cache leave 32.1 GB, for 12 experts.
+    assert memory["fewest_hosts"] == 22
 
 
 @pytest.mark.quick
@@ -142,7 +146,7 @@ def test_the_text_names_the_formats_and_training_expands_them(tmp_path, capsys):
     assert "Experts stay packed as int4.\nDense matrices stay packed as fp8." in text
     assert "of KV cache for 10 tokens" in text
     for flags in ["--train"], ["--quantize", "off"]:
-        assert "packed" not in planned(capsys, config, "--memory", "1GB", *flags)
+        assert "stay packed" not in planned(capsys, config, "--memory", "1GB", *flags)
 
 
 def bytes_in(value):

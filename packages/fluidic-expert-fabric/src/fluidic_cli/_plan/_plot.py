@@ -2,8 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from fluidic_cli._figures import new_figure, save
 from fluidic_cli._runs import runs_in
+
+_PARTS = (
+    ("process", "process", "0.4"), ("dense", "dense", "0.7"), ("kv_cache", "KV cache", "C1"),
+    ("experts", "experts", "C0"),
+)  # fmt: skip
 
 
 def draw(report: dict[str, Any], path: str) -> None:
@@ -17,16 +24,18 @@ def draw(report: dict[str, Any], path: str) -> None:
         where.broken_barh(spans, (rank - 0.4, 0.8), color=f"C{host % 10}")
     where.set(title="Experts, coloured by host", xlabel="expert")
 
-    needed, dense = [size / 2**30 for size in report["memory"]["per_rank"]], report["memory"]["dense"] / 2**30
-    memory.barh(range(len(needed)), needed, label="experts")
-    if cache := report["memory"]["kv_cache"] / 2**30:
-        memory.barh(range(len(needed)), dense + cache, color="C1", label="KV cache")
-    memory.barh(range(len(needed)), dense, color="0.7", label="dense")
-    memory.axvline(report["memory"]["limit_per_rank"] / 2**30, color="C3", label="limit")
-    memory.set(title="Memory for training" if report["train"] else "Memory for weights", xlabel="GiB")
+    sizes = report["memory"]["ranks"]
+    ranks, left = range(len(sizes)), np.zeros(len(sizes))
+    for key, label, color in _PARTS:
+        if (part := np.array([each[key] for each in sizes]) / 1e9).any():
+            memory.barh(ranks, part, left=left, color=color, label=label)
+            left = left + part
+    limits = [each["limit"] / 1e9 for each in sizes]
+    memory.vlines(limits, np.array(ranks) - 0.5, np.array(ranks) + 0.5, color="C3", label="limit")
+    memory.set(title="Memory for training" if report["train"] or report["lora"] else "Memory", xlabel="GB")
     memory.legend()
     for axes in where, memory:
-        axes.set(ylabel="rank", ylim=(len(needed) - 0.5, -0.5))
+        axes.set(ylabel="rank", ylim=(len(sizes) - 0.5, -0.5))
         axes.locator_params(axis="y", integer=True, min_n_ticks=1)
 
     if rows := report["simulated"]["layer"]:
