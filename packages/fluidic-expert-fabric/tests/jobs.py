@@ -14,7 +14,7 @@ from pim_moe_core.torch import moe, reference
 
 FAMILIES = ("mixtral", "deepseek_v3", "qwen3_moe", "granitemoe", "gpt_oss")
 
-_PRELOAD = [
+PRELOAD = [
     "pytest",
     "peft",
     "transformers.trainer",
@@ -30,7 +30,7 @@ def on_ranks(world_size, function, *arguments, **options):
         # Linux gives a bound port to nobody by chance, but a server that asks for it may still listen.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
-        options = {"preload": _PRELOAD, "timeout": 500} | options
+        options = {"preload": PRELOAD, "timeout": 500} | options
         return run_ranks(world_size, _as_rank, holder.getsockname()[1], function, *arguments, **options)
 
 

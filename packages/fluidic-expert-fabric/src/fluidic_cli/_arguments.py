@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import math
 import os
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -322,6 +323,14 @@ def memory_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def takes_ranks_back(arguments: argparse.Namespace) -> bool:
     return arguments.command == "serve" or "restart" in (getattr(arguments, "fault", None) or ())
+
+
+def restarted_ranks(arguments: argparse.Namespace, count: int) -> Sequence[int]:
+    """Those that the command starts again. A drill has one victim."""
+    if arguments.command != "drill":
+        return range(count * takes_ranks_back(arguments))
+    victim = random.Random(arguments.seed).randrange(count) if arguments.victim is None else arguments.victim
+    return [victim] * takes_ranks_back(arguments)
 
 
 def is_started_alone(arguments: argparse.Namespace) -> bool:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import fng
-from fluidic_cli._arguments import is_started_alone, takes_ranks_back
+from fluidic_cli._arguments import is_started_alone, restarted_ranks, takes_ranks_back
 from fng import numa
 from fng.local import report_failure, run_job
 
@@ -30,7 +30,7 @@ def start_ranks(arguments: Namespace, words: Sequence[str]) -> int:
     command = [sys.executable, "-P", "-m", "fluidic_cli", *words]
     how: Any = {"spare": range(first_spare, count), "fronts": fronts, "nodes": nodes if len(nodes) > 1 else []}
     try:
-        run_job(command, count, port=arguments.port, restart=takes_ranks_back(arguments), **how)
+        run_job(command, count, port=arguments.port, restart=restarted_ranks(arguments, count), **how)
     except fng.FabricError as error:
         _print(str(error))
         return 1

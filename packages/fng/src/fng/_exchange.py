@@ -137,10 +137,12 @@ class BaseExchange(Server):
         else:
             self._release(error)
 
-    def retire(self) -> None:
+    def retire(self, error: BaseException | None = None) -> None:
         """Release the heaps at once, when no rank needs this exchange any more. Its successor keeps the layers."""
+        if (engine := self._running) is not None:
+            engine.stop()
         self._layers, self.responders = [], {}
-        self._release(None)
+        self._release(error)
 
     @staticmethod
     def close_together(exchanges: Sequence["BaseExchange"]) -> None:

@@ -27,7 +27,7 @@ class Supervisor:
         reports: int,
         spare: Collection[int],
         fronts: Collection[int],
-        restart: bool,
+        restart: Collection[int],
     ) -> None:
         self._start, self._reports, self._spare, self._fronts, self._restarts = start, reports, spare, fronts, restart
         self.ranks: list[subprocess.Popen[bytes]] = []
@@ -69,6 +69,8 @@ class Supervisor:
             if not self._has_started:
                 if (failure := self._first_failure(codes)) or None not in codes:
                     return failure
+            elif failed := [rank for rank, code in enumerate(codes) if code and rank not in self._restarts]:
+                return self._reason(failed[0], codes[failed[0]] or 0)
             elif self._is_over(codes):
                 return None if self.is_stopping or 0 in codes else self._reason(0, codes[0] or 0)
             elif not (self.is_stopping or 0 in codes):
@@ -86,7 +88,7 @@ class Supervisor:
             elif kind == "ready":
                 self._ready.add(rank)
                 self._pauses.pop(rank, None)
-                self._has_started |= self._restarts and len(self._ready) == len(self.ranks)
+                self._has_started |= bool(self._restarts) and len(self._ready) == len(self.ranks)
             elif value in self._ready and self._has_started:
                 self.ranks[value].kill()
 

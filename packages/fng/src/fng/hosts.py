@@ -1,18 +1,18 @@
-"""Two hosts on this machine, for tests and benchmarks: network namespaces with a virtual cable between them."""
+"""Hosts on this machine, for tests and benchmarks: network namespaces with a virtual cable between them."""
 
 import ctypes
 import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fng._errors import SetupError
 from fng._rendezvous import polls
 
-__all__ = ["Host", "two_hosts"]
+__all__ = ["Host", "linked_hosts", "two_hosts"]
 
 _INTERFACE = "cable"
 
@@ -49,8 +49,12 @@ class Host:
             raise _refusal(done.stderr)
 
 
+def two_hosts() -> AbstractContextManager[tuple[Host, ...]]:
+    return linked_hosts(2)
+
+
 @contextmanager
-def two_hosts() -> Iterator[tuple[Host, Host]]:
+def linked_hosts(count: int) -> Iterator[tuple[Host, ...]]:
     """They end with the block, or with this process. Without root, the kernel must allow user namespaces."""
     if missing := [tool for tool in ("ip", "unshare", "nsenter", "hostname") if not shutil.which(tool)]:
         raise SetupError(
@@ -58,17 +62,27 @@ def two_hosts() -> Iterator[tuple[Host, Host]]:
         )
     with ExitStack() as holders:
         first = _hold(holders, 1, ["unshare", *["--map-root-user"] * (os.geteuid() != 0)])
-        second = _hold(holders, 2, [*_as_root_of(first.pid), "unshare"])
-        first.run("ip", "link", "add", _INTERFACE, "type", "veth", "peer", _INTERFACE, "netns", str(second.pid))
-        for host in first, second:
+        hosts = first, *(_hold(holders, number + 1, [*_as_root_of(first.pid), "unshare"]) for number in range(1, count))
+        if count == 2:
+            first.run("ip", "link", "add", _INTERFACE, "type", "veth", "peer", _INTERFACE, "netns", str(hosts[1].pid))
+        else:
+            _through_a_switch(_hold(holders, 0, [*_as_root_of(first.pid), "unshare"]), hosts)
+        for host in hosts:
             host.run("ip", "address", "add", f"{host.address}/24", "dev", _INTERFACE)
             host.run("ip", "link", "set", "lo", "up")
             host.run("ip", "link", "set", _INTERFACE, "up")
         # The kernel may take a second to say so, and until then UCX passes the interface over.
-        states = [Path(f"/proc/{host.pid}/root/sys/class/net/{_INTERFACE}/operstate") for host in (first, second)]
+        states = [Path(f"/proc/{host.pid}/root/sys/class/net/{_INTERFACE}/operstate") for host in hosts]
         if not any(all(state.read_text() == "up\n" for state in states) for _ in polls(60)):
             raise _refusal("their cable did not come up")
-        yield first, second
+        yield hosts
+
+
+def _through_a_switch(switch: Host, hosts: tuple[Host, ...]) -> None:
+    switch.run("ip", "link", "add", "switch", "up", "type", "bridge")
+    for host in hosts:
+        switch.run("ip", "link", "add", host.name, "type", "veth", "peer", _INTERFACE, "netns", str(host.pid))
+        switch.run("ip", "link", "set", host.name, "master", "switch", "up")
 
 
 def _hold(holders: ExitStack, number: int, unshare: list[str]) -> Host:

@@ -48,7 +48,7 @@ def run_job(
     port: int | None = None,
     spare: Collection[int] = (),
     fronts: Collection[int] = (),
-    restart: bool = False,
+    restart: Collection[int] = (),
     nodes: Sequence[numa.Node] = (),
 ) -> None:
     """Run `command` as each of `count` ranks, which share the cores, and wait for them. None outlives this call.
@@ -59,7 +59,8 @@ def run_job(
         port: where the ranks meet. By default they meet in a memory file.
         spare: the ranks whose kill is no failure, unless the others report it as one.
         fronts: the ranks that SIGTERM and Ctrl-C are left to. If one ends the first, it ends this process too.
-        restart: once all have called `report_ready`, start a rank that fails again, for as long as another runs.
+        restart: the ranks that are started again if they fail, once all have called `report_ready`, and for as long as
+            another runs.
         nodes: the NUMA node of each rank, if they are to be bound.
     """
     count = check_count("count", count, most=1024)
@@ -92,7 +93,7 @@ def run_job(
         supervisor = Supervisor(start, reports, spare, fronts, restart)
         cleanup.callback(supervisor.end)
         for number, passed in _PASSED_AS.items() if fronts else ():
-            before = signal.signal(number, lambda *_, passed=passed: supervisor.pass_on(passed))  # type: ignore[misc]
+            before = signal.signal(number, lambda *_, passed=passed: supervisor.pass_on(passed))
             cleanup.callback(signal.signal, number, before)
         failure = supervisor.run(count)
     status = supervisor.ranks[min(fronts)].returncode if fronts and supervisor.is_stopping else None

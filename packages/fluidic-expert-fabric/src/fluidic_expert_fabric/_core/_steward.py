@@ -93,11 +93,10 @@ class Steward:
 
     def _check_nothing_is_given_up(self, grid: fng.Grid, offers: Sequence[Offer]) -> None:
         """A rank may have left a copy out of its offer just before the rank that had the other was lost."""
-        before, after = (
-            self.table.owners(each, Routes(self.table, each, True).gone(grid.absent), ())
-            for each in (self.table.offers, offers)
-        )
-        if any(old >= 0 > new for old, new in zip(before, after, strict=True)):
+        gone = Routes(self.table, offers, True).gone(grid.absent)
+        before, after = (self.table.owners(each, gone, ()) for each in (self.table.offers, offers))
+        had = {expert for rank, offer in enumerate(self.table.offers) if rank not in gone for expert in offer.spares}
+        if any(before[expert] >= 0 > after[expert] for expert in had):
             grid.close(error := fng.SetupError("The new table would lack an expert."))
             raise error
 

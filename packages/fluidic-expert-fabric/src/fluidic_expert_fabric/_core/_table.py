@@ -31,6 +31,10 @@ class Table:
         self.only_serves: str | None = None
         self.switch(placement, self.health.copy())
 
+    def switch(self, placement: Placement, shared: Health) -> None:
+        self.placement, self._shared, self.held = placement, shared, placement.experts[self._rank]
+        self._covered_by: tuple[int, ...] = ()
+
     def follow(self, grid: fng.Grid, offers: list[Offer]) -> None:
         self.grid, self.offers, self._covered_by = grid, offers, ()
         for rank in set(range(grid.world_size)) - {*grid.absent, self._rank}:
@@ -39,10 +43,6 @@ class Table:
                     health.replace(rank, "it has come back")
         if not grid.absent:
             self.placement = self.placement.on_hosts(grid.hosts)
-
-    def switch(self, placement: Placement, shared: Health) -> None:
-        self.placement, self._shared, self.held = placement, shared, placement.experts[self._rank]
-        self._covered_by: tuple[int, ...] = ()
 
     def banks(self) -> list[int]:
         """Each expert's bank. With a source, B + e stands for expert e in a reserve."""
@@ -182,7 +182,7 @@ class Routes(fng.Directory):
         )
         return RankLost(text, gone, experts, fatal=False)
 
-    def detours(self, *arguments: Any) -> list[int]:  # type: ignore[override]
+    def detours(self, *arguments: Any) -> list[int]:
         return self._table.detours(*arguments)
 
     def before_serving(self) -> None:

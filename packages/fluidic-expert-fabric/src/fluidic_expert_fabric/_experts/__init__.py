@@ -41,7 +41,7 @@ from fluidic_expert_fabric._experts._packing import (
     replace_parameters,
 )
 from fluidic_expert_fabric._experts._share import ExpertShare, label_of, with_label
-from fluidic_expert_fabric._experts._source import CheckedSource, ExpertSource, fill
+from fluidic_expert_fabric._experts._source import CheckedSource, ExpertSource, fill, readers_for
 from fluidic_expert_fabric._experts._speed import expert_speed
 from fluidic_expert_fabric._experts._split import (
     Split,
@@ -93,6 +93,7 @@ __all__ = [
     "our_ids",
     "packed_dense",
     "plain_name",
+    "readers_for",
     "refuse_change",
     "repacked",
     "replace_parameters",

@@ -11,7 +11,9 @@ from fluidic_expert_fabric._core import CheckpointError
 from fluidic_expert_fabric._experts._checksum import bank_checksum
 from fluidic_expert_fabric._experts._store import ExpertStore
 
-_READERS = 4
+_MOST_READERS = 4
+# What the experts that are being read may take beside those that a rank holds: bytes, and a share of those.
+_LEAST_ROOM, _ROOM = 100 * 10**6, 0.1
 
 
 class ExpertSource(Protocol):
@@ -62,8 +64,8 @@ class CheckedSource:
         return bank_checksum(buffers or layer.buffers(expert)) == self._checksums[layer.name, expert]
 
 
-def fill(layer: ExpertStore, source: ExpertSource, in_threads: bool = True) -> None:
-    """Read every expert that the layer holds into its bank. No more than a few are in memory twice."""
+def fill(layer: ExpertStore, source: ExpertSource, readers: int = _MOST_READERS) -> None:
+    """Read every expert that the layer holds into its bank. With one reader, that is the caller's thread."""
 
     # The one mode that may write to every tensor. A thread does not inherit the caller's.
     @torch.inference_mode()
@@ -73,5 +75,10 @@ def fill(layer: ExpertStore, source: ExpertSource, in_threads: bool = True) -> N
             if buffer.data_ptr() != bank.data_ptr():
                 bank.copy_(buffer)
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        list((pool.map if in_threads else map)(read_in, range(layer.banks) if layer.held is None else layer.held))
+    with ThreadPoolExecutor(readers) as pool:
+        list((pool.map if readers > 1 else map)(read_in, range(layer.banks) if layer.held is None else layer.held))
+
+
+def readers_for(held_bytes: int, expert_bytes: int) -> int:
+    """Each holds an expert twice. `expert_bytes` is that of one layer, as the files have it."""
+    return int(max(1, min(_MOST_READERS, max(_LEAST_ROOM, _ROOM * held_bytes) // (2 * expert_bytes))))

@@ -47,7 +47,7 @@ def shape_as_described(stores: Sequence[ExpertStore], description: Any, device: 
         banks = store.banks
         for name, (shape, dtype, layout) in description["modules"][store.name].items():
             is_stack, (path, _, leaf) = name in store.stack_names, name.rpartition(".")
-            where = {
+            where: Any = {
                 "device": "meta" if is_stack else device,
                 "dtype": torch.uint8 if layout else getattr(torch, dtype),
             }

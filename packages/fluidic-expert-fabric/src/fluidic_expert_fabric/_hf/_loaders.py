@@ -1,5 +1,6 @@
 """One rank's steps from its keywords to its part of a model: with the dense weights, or with only experts."""
 
+import ctypes
 import os
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -36,6 +37,7 @@ from fluidic_expert_fabric._experts import (
     find_experts,
     keep_only,
     packed_dense,
+    readers_for,
     replace_parameters,
     stack_names,
 )
@@ -85,7 +87,10 @@ class _Loader:
         """The model, and transformers' report."""
         try:
             with explained(self._order.name):
-                return self._load()
+                loaded = self._load()
+            # glibc would keep what reading has freed, which is up to a gigabyte.
+            getattr(ctypes.CDLL(None), "malloc_trim", id)(0)
+            return loaded
         except BaseException as error:
             if self._fabric is not None:
                 self._fabric.give_up(error)
@@ -137,6 +142,10 @@ class _Loader:
             )
         keep_only(stores, self._fabric.group.held)
         return self._fabric
+
+    def _fill(self, store: ExpertStore) -> None:
+        expert = 3 * store.hidden * store.width * store.dtype.itemsize
+        fill(store, self._source, readers_for(store.banks * self._description["bank_bytes"], expert))
 
     def _check_against_the_job(self, source: ExpertSource) -> None:
         self._source = CheckedSource(source, self._briefing["experts"] if self._briefing else ())
@@ -237,7 +246,7 @@ class DenseLoader(_Loader):
             }
             replace_parameters(store.module, changes)
             store.allocate(self._order.wishes.expert_device)
-            fill(store, self._source)
+            self._fill(store)
             for stack in store.stacks:
                 stack._is_hf_initialized = True  # or transformers would draw random values for it
         report.missing_keys -= stacks
@@ -298,13 +307,13 @@ class ExpertsLoader(_Loader):
         assert peers is not None
         self._check_against_the_job(opened.source if opened else peers)
         for store in logging.tqdm(stores, desc="Loading experts") if opened else ():
-            fill(store, self._source)
+            self._fill(store)
 
         def fetch() -> None:
             for store in logging.tqdm(stores, desc="Fetching experts", disable=True if opened else None):
                 peers.read_others(store)
                 if not opened:
-                    fill(store, self._source, in_threads=False)
+                    fill(store, self._source, readers=1)
 
         self._finish(model, None, fetch)
         return model, {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}

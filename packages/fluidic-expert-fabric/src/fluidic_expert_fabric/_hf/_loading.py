@@ -57,11 +57,9 @@ def from_pretrained(
             rendezvous. All others, such as dtype, go to transformers, or are refused by name.
     """
     if ranks is not None:
-        ours = {
-            name: value
-            for name, value in locals().items()
-            if name in from_pretrained.__kwdefaults__ and name != "ranks"
-        }
+        ours = {"device": device, "auto_class": auto_class, "quantize": quantize, "quantize_dense": quantize_dense}
+        ours |= {"native": native, "dense": dense, "expert_memory": expert_memory, "expert_device": expert_device}
+        ours |= {"shares": shares, "cache_tokens": cache_tokens, "rejoin": rejoin}
         return with_own_workers(from_pretrained, name_or_folder, ranks, ours | keywords)
     options = cast(Options, {name: keywords.pop(name) for name in Options.__annotations__ if name in keywords})
     seat = take_seat(options.get("rendezvous"), options.get("step_timeout"), rejoin is True)

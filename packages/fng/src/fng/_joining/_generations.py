@@ -242,7 +242,7 @@ class Generations(Generation[Exchange]):
 
     def _take_part(self, change: Change, line: Line | None = None) -> bool:
         """It holds `_changing`, and lets go of it."""
-        old, terms, made, is_agreed = change.exchange, change.terms, None, False
+        old, terms, made, is_agreed = self._current, change.terms, None, False
         try:
             if terms["proposer"] != self._rank or change.invite():
                 if line:
@@ -291,8 +291,7 @@ class Generations(Generation[Exchange]):
         return exchange, service
 
     def _discard(self, exchange: Exchange) -> None:
-        exchange.grid.leave(SetupError("It goes on in the generation before."))
-        exchange.retire()
+        exchange.retire(SetupError("It goes on in the generation before."))
 
     def _switch(self, exchange: Exchange, service: AbstractContextManager[None], newcomers: list[int]) -> None:
         for rank in newcomers:

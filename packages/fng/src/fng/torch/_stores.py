@@ -110,8 +110,9 @@ class TcpEntrances:
             self._far = None
 
     def close(self) -> None:
-        for store in filter(None, (self._hosted, self._far)):
-            self.drop(store)
+        self._hosted = None
+        if self._far:
+            self.drop(self._far)
 
     def _host_here(self) -> TorchStore | None:
         is_local = is_loopback(self._host)
