@@ -32,7 +32,7 @@ def save_model(folder, seed=0):
 
 
 def answer(model, number):
-    return model.generate(prompt_of(number), max_new_tokens=6, do_sample=False).tolist()
+    return model.generate(prompt_of(number).to(model.device), max_new_tokens=6, do_sample=False).tolist()
 
 
 def until(condition, what="it"):
@@ -96,7 +96,7 @@ class Service(ExitStack):
     def __init__(self, folder, size, meeting="file", fronts=1, own=None, prepare=None, **keywords):
         super().__init__()
         self.folder, self.size, self.fronts, self.own, self.prepare = str(folder), size, fronts, own or {}, prepare
-        self.keywords = {"rejoin": True, "step_timeout": PATIENCE} | keywords
+        self.keywords = {"rejoin": True, "step_timeout": PATIENCE, "device": "cpu"} | keywords
         self.hosts, self.port = meeting if isinstance(meeting, list | tuple) else None, free_port()
         self.variables = self.enter_context(store_file(self.port)) if meeting == "file" else {}
         self.ranks = [self.spawn(rank) for rank in range(size)]
@@ -163,6 +163,7 @@ def _live(pipe, host, variables, name, keywords, prepare):
     sending = threading.Lock()
     threading.Thread(target=_answer_questions, args=(pipe, state, sending), daemon=True).start()
     try:
+        keywords.pop("before", int)()
         model = fef.from_pretrained(name, **keywords)
         model = prepare(model) if prepare else model
         if keywords["dense"]:
@@ -219,5 +220,6 @@ def _answer_questions(pipe, state, sending):
                 "rows": sum(stats.rows_per_expert),
             }
             status |= {"files": this.num_fds(), "threads": this.num_threads(), "transports": stats.transports}
+            status["exchange"] = type(fabric.exchange)
         with sending:
             pipe.send(status)

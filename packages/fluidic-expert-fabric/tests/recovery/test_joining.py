@@ -3,6 +3,7 @@
 import functools
 import shutil
 import signal
+from contextlib import closing
 
 import peft
 import pytest
@@ -101,7 +102,7 @@ def test_with_no_room_for_its_experts_calls_raise_until_a_rank_is_back(folder):
 
 
 def with_adapter(folder, model):
-    if isinstance(vars(model.model.layers[0].mlp.experts).get("forward"), type(None)):
+    if "forward" not in vars(model):  # the plain one
         return peft.PeftModel.from_pretrained(model, folder).merge_and_unload()
     return fef.load_adapter(model, folder)
 
@@ -135,10 +136,9 @@ def test_a_front_that_is_alone_keeps_its_answers_when_the_files_are_gone_and_a_r
 
 
 def test_ranks_that_differ_at_the_start_say_so(folder):
-    service = Service(folder, 2, own={1: {"rejoin": False}})
-    with service.pop_all():
+    with closing(Service(folder, 2, own={1: {"rejoin": False}})) as service:
         assert "differ in rejoin" in service.ranks[1].ending()
-        assert "differ in world_size" in service.spawn(1, {"WORLD_SIZE": "3"}).ending()
+        assert "differ in world_size" in service.spawn(1, {"WORLD_SIZE": "3"}, rejoin=True).ending()
         assert "differ in world_size" in service.ranks[0].ending()
 
 

@@ -59,8 +59,10 @@ class Job:
 
     def agree(self, value: Any, difference: str) -> None:
         """`difference` says what it means if a rank has another value than the first."""
-        if (rank := self.fabric.group.first_to_differ(self.gather(value))) is not None:
-            raise CheckpointError(f"Ranks {self.members[0]} and {rank} {difference}")
+        first, *others = self.gather(value)
+        for rank, theirs in zip(self.members[1:], others, strict=True):
+            if theirs != first:
+                raise CheckpointError(f"Ranks {self.members[0]} and {rank} {difference}")
 
 
 @contextmanager

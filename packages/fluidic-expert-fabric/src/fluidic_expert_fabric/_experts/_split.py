@@ -36,7 +36,9 @@ class Split:
     def take(self, tensor: Tensor, experts: Tensor) -> Tensor:
         """A copy that holds only `experts`, in that order."""
         chosen = self.by_expert(tensor)[experts.to(tensor.device)]
-        return with_memory(tensor, chosen.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2).contiguous())
+        if isinstance(tensor, PackedWeight):
+            return with_memory(tensor, chosen)
+        return chosen.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2).contiguous()
 
     def empty_like(self, tensor: Tensor, count: int) -> Tensor:
         """A tensor of its kind with room for `count` experts."""
