@@ -79,7 +79,7 @@ def runner(script, page):
             if has_group and count_gpus() < int(ranks[1]):  # NCCL needs one for each rank
                 monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
             with server_for(tmp_path / "example.py", page):
-                printed = printed_by_command(ranks and ranks[1], tmp_path)
+                printed = printed_by_command(ranks and ranks[1], tmp_path, has_group and page.name != "README.md")
         expected = re.findall(r"# prints: (.*)", script)
         assert expected, "An example must say what it prints."
         for line in expected:
@@ -110,8 +110,12 @@ def count_gpus():
     return torch.cuda.device_count()
 
 
-def printed_by_command(ranks, folder):
+def printed_by_command(ranks, folder, forked):
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+    if forked:
+        from forks import run_forked
+
+        return run_forked(sys.executable, *launcher, "example.py", cwd=folder).stdout
     done = subprocess.run([sys.executable, *launcher, "example.py"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -17,7 +17,7 @@ from commands import FLUIDIC, held_port, only_error, run, torchrun
 from fluidic_cli._arguments import parse
 from fluidic_expert_fabric.serving import Chat, Prompts
 from fng.local import job_variables
-from forks import printed_by_fluidic
+from forks import printed_by_fluidic, run_forked
 
 
 def test_demo_needs_no_download_and_reports():
@@ -27,7 +27,7 @@ def test_demo_needs_no_download_and_reports():
 
 
 def test_demo_joins_a_torchrun_job():
-    result = json.loads(run(*torchrun(3), "-m", "fluidic_expert_fabric", "demo", "--json").stdout)
+    result = json.loads(run_forked(*torchrun(3), "-m", "fluidic_expert_fabric", "demo", "--json").stdout)
     assert result["matches"]
     assert [rank["prompt_tokens"] for rank in result["ranks"]] == [12, 17, 22]
     assert all(timing["ratio"] == timing["peer_seconds"] / timing["seconds"] for timing in result["timings"])
@@ -83,7 +83,7 @@ def test_control_tokens_in_a_prompt_stay_text(tiny_folder):
 def test_bench_reports_every_part(tiny_folder, tmp_path):
     small_bench = *torchrun(2), Path(__file__).with_name("bench_rank.py"), "bench"
     words = "--model", tiny_folder, "--tokens", 2, "--json", "--plot", tmp_path / "plot.svg"
-    result = json.loads(run(*small_bench, *words).stdout)
+    result = json.loads(run_forked(*small_bench, *words).stdout)
     assert "layer bf16, T=2" in (tmp_path / "plot.svg").read_text()
     assert len(result["growth"]) == 6 and result["machine"]["read_GB/s"] > 0
     spread = [row for row in result["cost"] if row["spread"]][:3]
@@ -110,7 +110,7 @@ def test_bench_reports_every_part(tiny_folder, tmp_path):
 def test_bench_of_packed_weights(tiny_folder):
     small_bench = *torchrun(2), Path(__file__).with_name("bench_rank.py"), "bench", "--model", tiny_folder
     parts = "--only", "packed-layer", "packed-memory", "llama.cpp"
-    done = run(*small_bench, *parts, "--formats", "int4", "iq2_xs", "--tokens", 1, 128, "--json")
+    done = run_forked(*small_bench, *parts, "--formats", "int4", "iq2_xs", "--tokens", 1, 128, "--json")
     result = json.loads(done.stdout)
     assert done.stderr.count("left out llama.cpp") == 1
     targets = {row["name"]: row["target"] for row in result["speed"] if "Granite" in row["name"]}
@@ -123,7 +123,7 @@ def test_bench_of_packed_weights(tiny_folder):
 
 def test_bench_on_a_gpu_or_the_emulator():
     small_bench = *torchrun(2), Path(__file__).with_name("bench_rank.py"), "bench"
-    rows = json.loads(run(*small_bench, "--only", "cuda", "--tokens", 2, "--json").stdout)["speed"]
+    rows = json.loads(run_forked(*small_bench, "--only", "cuda", "--tokens", 2, "--json").stdout)["speed"]
     exchanges = (
         {"CUDA exchange, T=2", "CUDA exchange with max_tokens, T=2"} if torch.cuda.device_count() != 1 else set()
     )
@@ -139,8 +139,8 @@ def test_a_short_soak():
 def test_the_audit_passes_our_layer_and_fails_the_plain_one():
     clean, programs = {"counts": {}, "passed": True}, ("forward", "backward", "gpu-forward", "gpu-backward")
     assert json.loads(run(FLUIDIC, "audit", "--json").stdout) == dict.fromkeys(programs, clean)
-    line = only_error(run(FLUIDIC, "audit", "--layer", "plain", "--allow", "all-reduce", "all-to-all", status=1))
-    assert line == (
+    done = run_forked(FLUIDIC, "audit", "--layer", "plain", "--allow", "all-reduce", "all-to-all", status=1)
+    assert only_error(done) == (
         "fluidic: Found 2 sort in forward; 2 sort in backward; 2 sort, 2 ragged-dot in gpu-forward; "
         "2 sort, 6 ragged-dot in gpu-backward. Pass --allow for the kinds that you accept."
     )
@@ -168,11 +168,12 @@ def truncate(folder):
 )
 def test_a_bad_model_is_reported_once(tiny_folder, tmp_path, spoil, expected):
     spoil(folder := shutil.copytree(tiny_folder, tmp_path / "model"))
-    assert expected in only_error(run(FLUIDIC, "generate", folder, "--prompt", "Hi", "--ranks", 2, status=1))
+    assert expected in only_error(run_forked(FLUIDIC, "generate", folder, "--prompt", "Hi", "--ranks", 2, status=1))
 
 
 def test_an_error_is_reported_once_under_torchrun(tmp_path):
-    done = run(*torchrun(2), "--no-python", FLUIDIC, "generate", tmp_path / "nothing", "--prompt", "Hi", status=1)
+    words = "generate", tmp_path / "nothing", "--prompt", "Hi"
+    done = run_forked(*torchrun(2), "--no-python", FLUIDIC, *words, status=1)
     assert done.stderr.count("There is no folder") == 1
     assert "fluidic_cli" not in done.stderr  # the only traceback is torchrun's own
 

@@ -11,6 +11,7 @@ import finetune_rank
 import granite_rank
 from commands import FLUIDIC, GRANITE, run, torchrun
 from fng.testing import run_ranks
+from forks import run_forked
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -24,7 +25,7 @@ def expected():
 @pytest.mark.parametrize(("ranks", "under_torchrun"), [(1, False), (3, False), (2, True)])
 def test_fp32_equals_plain_transformers(expected, tmp_path, ranks, under_torchrun):
     if under_torchrun:
-        run(*torchrun(ranks), granite_rank.__file__, tmp_path)
+        run_forked(*torchrun(ranks), granite_rank.__file__, tmp_path)
     else:
         run_ranks(ranks, granite_rank.main, tmp_path, preload=["fluidic_expert_fabric", "warmed"], timeout=500)
     for rank, plain in enumerate(expected[:ranks]):
@@ -44,7 +45,7 @@ def test_the_command_answers_paris():
 
 @torch.no_grad()
 def test_the_lora_example_learns_and_plain_peft_loads_its_adapter(tmp_path):
-    done = run(*torchrun(2), finetune_rank.__file__, "--output", tmp_path, CUDA_VISIBLE_DEVICES="")
+    done = run_forked(*torchrun(2), finetune_rank.__file__, "--output", tmp_path, CUDA_VISIBLE_DEVICES="")
     print(done.stdout)
     losses = list(map(float, re.findall(r"loss ([\d.]+)", done.stdout)))
     assert max(losses[-2:]) < min(losses[:2]) / 4

@@ -8,10 +8,10 @@ from itertools import pairwise
 import pytest
 from huggingface_hub import snapshot_download
 
-from commands import FLUIDIC, GRANITE, only_error, run
+from commands import FLUIDIC, GRANITE, only_error
 from fng.hosts import two_hosts
 from fng.testing import run_ranks
-from forks import printed_by_fluidic
+from forks import printed_by_fluidic, run_forked
 from mixtral_rank import generate_and_train
 
 
@@ -72,7 +72,8 @@ def test_the_doctor_examines_each_host_and_each_pair():
     ("transport", "topic", "variable"), [("tcp", "TCP", "FNG_TCP_PORTS"), ("nixl", "NIXL", "UCX_NET_DEVICES")]
 )
 def test_the_doctor_gives_a_remedy_for_each_fault(transport, topic, variable):
-    done = run(FLUIDIC, "doctor", "--ranks", 2, "--transport", transport, status=1, **{variable: "no-such-thing"})
+    words = "doctor", "--ranks", 2, "--transport", transport
+    done = run_forked(FLUIDIC, *words, status=1, **{variable: "no-such-thing"})
     assert "faults. Each is listed with its remedy." in only_error(done)
     lines = done.stdout.splitlines()
     faults = {line.split()[1]: remedy for line, remedy in pairwise(lines) if "FAULT" in line}
