@@ -63,8 +63,10 @@ def hooked_classes():
     """The names of the experts classes on the hook, by family. Read from the sources, which is quick."""
     found = {}
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
-        if "@use_experts_implementation" in (source := path.read_text()):
-            found[path.parent.name] = re.findall(r"^@use_experts_implementation.*?^class (\w+)", source, re.M | re.S)
+        if b"@use_experts_implementation" in (source := path.read_bytes()):
+            # With ^ in place of \n, the search takes many times as long.
+            names = re.findall(rb"\n@use_experts_implementation.*?\nclass (\w+)", source, re.S)
+            found[path.parent.name] = [name.decode() for name in names]
     return found
 
 

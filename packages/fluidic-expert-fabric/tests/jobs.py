@@ -19,6 +19,11 @@ _PRELOAD = [
     "peft",
     "transformers.trainer",
     "fluidic_expert_fabric",
+    "jax",
+    "torch._dynamo.backends.common",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed.optim",
     *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
     "warmed",
 ]
@@ -40,6 +45,8 @@ def _as_rank(rank, port, function, *arguments):
     os.environ["MASTER_PORT"] = str(port)
     # tqdm's own lock is a named semaphore, which a rank that is killed would leave in /dev/shm.
     tqdm.std.TqdmDefaultWriteLock.mp_lock = None
+    # A tiny model touches few pages of its heap, and taking them all is a good part of a short test.
+    os.posix_fallocate = lambda fd, offset, size: os.ftruncate(fd, offset + size)
     torch.manual_seed(0)
     return function(rank, *arguments)
 

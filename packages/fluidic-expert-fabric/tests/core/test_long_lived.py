@@ -76,8 +76,10 @@ def bytes_in_use():
     """From malloc, and in heaps. The resident size also counts what malloc keeps for later, which comes and goes."""
     libc = ctypes.CDLL(None)
     libc.mallinfo2.restype = MallocInfo
-    info, heaps = libc.mallinfo2(), [each.size for each in psutil.Process().memory_maps() if "memfd" in each.path]
-    return info.mapped + info.in_use + sum(heaps)
+    with open("/proc/self/maps") as maps:
+        heaps = [line.split()[0].split("-") for line in maps if "memfd" in line]
+    info = libc.mallinfo2()
+    return info.mapped + info.in_use + sum(int(end, 16) - int(start, 16) for start, end in heaps)
 
 
 def load_and_close(rank, folder, count):

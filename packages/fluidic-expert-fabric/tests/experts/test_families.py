@@ -33,7 +33,7 @@ def loss_of(output):
 
 def assert_same_gradients(ours, theirs, tolerance=1e-4):
     # A gradient that is zero in exact arithmetic, such as a key bias's, is only the rounding of larger ones.
-    largest = {name: max(each.abs().flatten().tolist(), default=0) for name, each in theirs.items()}
+    largest = {name: each.abs().max().item() if each.numel() else 0 for name, each in theirs.items()}
     floor = max(largest.values()) / 100
     for name, expected in theirs.items():
         allowed = tolerance * max(largest[name], floor)
