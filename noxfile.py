@@ -6,10 +6,13 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 import tarfile
 import tempfile
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import nox
@@ -24,12 +27,12 @@ nox.options.sessions = [
     "fluidic-expert-fabric",
     "lint",
     "soft-roce",
+    "protocol",  # while the first lane compiles torch to bytecode for both
     "integration",
     "pim-moe-core",
     "fng",
     "types",
     "pim-hbm-bypass",
-    "protocol",
     "heartbeats",
     "rdma-short",
 ]
@@ -146,6 +149,20 @@ def lowest(session: nox.Session) -> None:
 def install_alone(session: nox.Session, package: str) -> None:
     sync(session, "--only-group=test", "--only-group=cuda-compile", "--inexact")
     sync(session, "--package", package, *(f"--extra={extra}" for extra in LOWER_PACKAGES[package]), "--inexact")
+    share_bytecode(Path(session.virtualenv.location))
+
+
+def share_bytecode(environment: Path) -> None:
+    """Link what Python has compiled in the workspace's environment. It compiles again if a source differs."""
+    workspace = Path(sysconfig.get_path("purelib"))
+    packages = Path(sysconfig.get_path("purelib", vars={"base": environment}))
+    for compiled in workspace.rglob(f"__pycache__/*.{sys.implementation.cache_tag}.pyc"):
+        link = packages / compiled.relative_to(workspace)
+        # A folder without its source would pass for an installed package.
+        if (link.parents[1] / f"{link.name.partition('.')[0]}.py").exists():
+            with suppress(OSError):
+                link.parent.mkdir(exist_ok=True)
+                link.hardlink_to(compiled)
 
 
 def add_package_session(package: str) -> None:
