@@ -5,7 +5,7 @@ import json
 import pytest
 
 from commands import FLUIDIC, GRANITE, only_error, run
-from forks import printed_by_fluidic
+from forks import printed_by_fluidic, run_forked
 
 
 def test_the_timeline_shows_each_fault_and_only_a_pause_loses_a_rank():
@@ -29,3 +29,8 @@ def test_granite_gives_the_same_tokens_after_a_kill(replicas, victim, own_launch
 def test_a_drill_that_cannot_work_is_refused():
     assert "at most one of them" in run(FLUIDIC, "drill", "--fault", "kill", "cut", status=2).stderr
     assert "at least 3 ranks" in only_error(run(FLUIDIC, "drill", "--ranks", 1, status=1))
+
+
+def test_a_rank_with_no_files_is_killed_and_comes_back():
+    result = json.loads(run_forked(FLUIDIC, "drill", "--fault", "restart", "--victim", 0, "--json").stdout)
+    assert result["rank"] == 0 and result["same_tokens"] and result["answers"] > 2

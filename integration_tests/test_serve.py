@@ -56,6 +56,14 @@ def under_load(server, model, event, tokens=150):
     assert texts == [plain_text(model, TOKENIZER, each, tokens) for each in prompts]
 
 
+def await_health(server, **wanted):
+    deadline = time.monotonic() + 120
+    while (health := server.http.get("/health").json()) | wanted != health:
+        assert time.monotonic() < deadline, (health, server.process.errors())
+        time.sleep(0.1)
+    return health
+
+
 def busy_workers(server):
     return [each["rank"] for each in server.http.get("/status").json()["ranks"][1:] if any(each["rows_per_expert"])]
 
@@ -68,7 +76,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with served(tiny[0], "--ranks", 3, "--replicas", 2, "--host", "0.0.0.0", "--max-context", 1024) as found:
+    with served(
+        tiny[0], "--ranks", 3, "--replicas", 2, "--shares", "even", "--host", "0.0.0.0", "--max-context", 1024
+    ) as found:
         yield found
 
 
@@ -154,6 +164,7 @@ def test_the_page_in_a_browser_and_streams_that_outlive_a_worker(server, tiny):
 
         # Rank 0 holds all experts but one, which one of the others computes for it.
         (victim,) = busy_workers(server)
+        server.process.send_signal(signal.SIGSTOP)  # or it would start the worker again at once
         under_load(server, tiny[1], server.ranks[victim].kill)
         assert "".join(pieces(server, [1, 2], 50)) == plain_text(tiny[1], TOKENIZER, [1, 2], 50)
         while busy_workers(server) != [1, 2]:  # a status may be half a second old
@@ -162,6 +173,10 @@ def test_the_page_in_a_browser_and_streams_that_outlive_a_worker(server, tiny):
         assert not errors and all(each.startswith(server.url) for each in addresses)
     assert server.http.get("/health").json() == {"status": "ok", "ranks": 3, "lost_ranks": [victim]}
     assert 'fluidic:ranks_alive{model_name="<b>tiny"} 2.0' in server.http.get("/metrics").text
+    server.process.send_signal(signal.SIGCONT)
+    await_health(server, lost_ranks=[])
+    under_load(server, tiny[1], int, 20)
+    assert f"Rank {victim} was ended by signal 9" in server.process.errors()
 
 
 def test_gpt_oss_with_an_adapter_on_two_ranks_finishes_its_requests_on_sigterm(tmp_path):
@@ -172,7 +187,7 @@ def test_gpt_oss_with_an_adapter_on_two_ranks_finishes_its_requests_on_sigterm(t
     words, merged = (tmp_path / "model", "--adapter", tmp_path / "adapter"), model.merge_and_unload()
     result = json.loads(printed_by_fluidic(2, "generate", *words, "--prompt", "Hi", "--max-new-tokens", 9, "--json"))
     assert result["text"] == answer_to(merged, [{"role": "user", "content": "Hi"}], 9)
-    with served(*words, "--ranks", 2, "--transport", "tcp") as server:
+    with served(*words, "--ranks", 2, "--transport", "tcp", "--shares", "even") as server:
         assert [len(each["experts"]) for each in server.http.get("/status").json()["ranks"]] == [2, 2]
         # As systemd does.
         everybody = [server.process, *server.ranks]
@@ -181,28 +196,49 @@ def test_gpt_oss_with_an_adapter_on_two_ranks_finishes_its_requests_on_sigterm(t
         assert not any(map(psutil.Process.is_running, server.ranks))
 
 
-def test_ranks_started_one_by_one_say_why_when_experts_are_gone_for_good(tmp_path):
-    saved(folder := tmp_path / "model")
+def test_ranks_started_one_by_one_say_why_requests_wait_until_a_worker_is_back(tmp_path):
+    model = saved(folder := tmp_path / "model")
+    half = sum(each.nbytes for name, each in model.named_parameters() if ".experts." in name) // 2
     with held_port() as port:
-        job = "--ranks", 2, "--master", f"127.0.0.1:{port}"
+        job = "--ranks", 2, "--master", f"127.0.0.1:{port}", "--expert-memory", f"{half / 1000}kB"
+        worker = "serve", tmp_path / "none", "--rank", 1, *job
         with (
-            started("serve", folder, "--rank", 1, *job) as worker,
+            started(*worker) as first,
             served(folder, "--rank", 0, *job, key="k", env=os.environ | {"FLUIDIC_API_KEY": "k"}) as server,
+            ThreadPoolExecutor(1) as pool,
         ):
             assert httpx2.get(f"{server.url}/status").status_code == 401 and "".join(pieces(server, "abc", 5))
-            shutil.rmtree(folder)
-            worker.kill()
-            for stream in False, True:
-                answer = server.http.post("/v1/completions", json={"prompt": "abc" * 20, "stream": stream})
-                assert answer.status_code == 503 and "model.safetensors" in answer.text, answer.text
-            health = server.http.get("/health")
-            assert (health.status_code, health.json()["reason"]) == (503, answer.json()["error"]["message"])
+            first.kill()
+            assert "Start that rank again" in await_health(server, status="waiting", lost_ranks=[1])["reason"]
+            assert server.http.get("/health").status_code == 503
+            text = pool.submit(lambda: "".join(pieces(server, list(range(60)), 9)))
+            with started(*worker) as second:
+                assert text.result() == plain_text(model, TOKENIZER, list(range(60)), 9)
+                server.process.terminate()
+                assert (server.process.wait(60), second.wait(60)) == (0, 0), second.errors()
+
+
+def test_two_fronts_have_one_key_and_outlive_each_other(tiny):
+    with served(tiny[0], "--ranks", 2, "--fronts", 2, "--host", "0.0.0.0") as server:
+        other = json.loads(server.process.stdout.readline())
+        assert other["api_key"] == server.key and other["url"] != server.facts["url"]
+        under_load(server, tiny[1], server.ranks[other["rank"]].kill, 40)
+        again = json.loads(server.process.stdout.readline())
+        assert (again["rank"], again["api_key"]) == (other["rank"], server.key)
+        server.ranks[server.facts["rank"]].kill()
+        server.http.base_url = again["url"].replace("0.0.0.0", "127.0.0.1")
+        under_load(server, tiny[1], int, 20)
+        server.process.terminate()
+        assert server.process.wait(60) == 0, server.process.errors()
 
 
 def test_each_rank_that_is_started_by_hand_says_why_the_job_cannot_start(tiny):
     with held_port() as port:
         job = "serve", tiny[0], "--port", 0, "--ranks", 2, "--master", f"127.0.0.1:{port}"
-        with started(*job, "--rank", 0, "--dtype", "bfloat16") as first, started(*job, "--rank", 1) as second:
+        with (
+            started(*job, "--rank", 0, "--dtype", "bfloat16") as first,
+            started(*job, "--rank", 1, "--dtype", "float32") as second,
+        ):
             for each in first, second:
                 assert each.wait(100) == 1 and "The ranks differ in dtype" in each.errors()
 
@@ -221,6 +257,8 @@ def test_a_port_in_use_and_bad_flags_are_refused_before_loading():
         ("--master", "192.0.2.1:1", "Pass --rank"),
         ("--allow-origin", "*", "one origin"),
         ("--api-key", " ", "cannot be empty"),
+        ("--expert-memory", "48", "with a unit"),
+        ("--ranks", "auto", "--rank", 0, "--master", "localhost:1", "Pass all three"),
     ):
         assert words in run(FLUIDIC, "serve", "a", *flags, status=2).stderr
 

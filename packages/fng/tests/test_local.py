@@ -65,11 +65,39 @@ def test_a_spare_rank_may_leave():
 def test_a_signal_goes_to_rank_0_and_ends_the_parent_as_it_ends_that(handler, number, status):
     line = f"from fng.local import on_interrupt; {handler}; print(flush=True); time.sleep(1000)"
     command = [sys.executable, "-c", SCRIPT, line]
-    program = f"from fng.local import run_job; run_job({command!r}, 1, pass_signals=True)"
+    program = f"from fng.local import run_job; run_job({command!r}, 1, fronts=[0])"
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         parent.send_signal(number)
         assert parent.wait(60) == status
+
+
+RESTARTED = """
+from fng.local import report_loss, report_ready
+lives = pathlib.Path(folder, str(rank))
+lives.write_text(text := lives.read_text() + "x" if lives.exists() else "x")
+if rank == 1 and len(text) in (2, 3):
+    sys.exit(report_failure("It is not ready.") + 2)
+report_ready()
+if rank == 1 and len(text) == 1:
+    while len(list(lives.parent.glob("ready*"))) < 2:
+        time.sleep(0.01)
+    time.sleep(0.2), signal.raise_signal(9)
+rank != 1 and pathlib.Path(folder, f"ready{rank}").touch()
+while not (last := pathlib.Path(folder, "2")).exists() or last.read_text() != "xx":
+    time.sleep(0.05)
+    if rank == 1 and len(text) == 4:
+        text = ""
+        report_loss(2)
+"""
+
+
+def test_ranks_start_again_after_growing_pauses_and_so_does_one_that_the_job_has_lost(tmp_path, capfd):
+    run(f"folder = {str(tmp_path)!r}{RESTARTED}", restart=[1, 2], spare=[1, 2])
+    assert {file.name: len(file.read_text()) for file in tmp_path.glob("?")} == {"0": 1, "1": 4, "2": 2}
+    lines = capfd.readouterr().err.splitlines()
+    assert [line.rpartition(" in ")[2] for line in lines] == ["0.25 s.", "0.5 s.", "1 s.", "0.25 s."]
+    assert lines[1].startswith("Rank 1 has failed. It is not ready.")
 
 
 def test_a_command_that_cannot_start_and_a_process_that_nobody_started():

@@ -118,11 +118,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         "--only",
         nargs="+",
         action=_List,
-        choices=(*BENCH_PARTS, "cuda", "decode", "serve", "quantized", *QUANTIZED_PARTS),
+        choices=(*BENCH_PARTS, "cuda", "decode", "serve", "unequal", "restarts", "quantized", *QUANTIZED_PARTS),
         default=parts,
         metavar="PART",
         help=f"of {', '.join(BENCH_PARTS)} and cuda (default: all, but the last two only with JAX and a GPU), "
-        f"or decode or serve, beside llama.cpp, or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
+        f"or decode or serve, beside llama.cpp, or unequal or restarts, or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
     )
     bench.set_defaults(usual_parts=parts)
     bench.add_argument("--model", default=GRANITE, help=f"{_MODEL} (default {GRANITE})")

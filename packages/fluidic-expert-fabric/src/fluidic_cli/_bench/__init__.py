@@ -97,6 +97,14 @@ def _measure(
         from fluidic_cli._bench._jax import measure_jax
 
         yield from measure_jax(arguments)
+    if "unequal" in arguments.only and seat.rank == 0:
+        from fluidic_cli._bench._unequal import measure_unequal
+
+        yield from measure_unequal(arguments)
+    if "restarts" in arguments.only and seat.rank == 0:
+        from fluidic_cli._bench._restarts import measure_restarts
+
+        yield from measure_restarts()
     yield from measure_quantized(arguments, seat)
     usual = arguments.only is arguments.usual_parts
     if "cuda" in arguments.only or (usual and torch.cuda.is_available() and importlib.util.find_spec("cupy")):

@@ -23,7 +23,7 @@ _TEMPLATE = "{% for each in messages %}<{{ each.role }}>{{ each.content }}{% end
 
 def measure_endurance(requests: int = 20_000) -> Iterator[Cost | Memory]:
     with tempfile.TemporaryDirectory() as folder:
-        _save_model(folder)
+        save_tiny_model(folder)
         with (
             _http.ours(folder, "--ranks", 2, "--cache-tokens", 4096) as server,
             ThreadPoolExecutor(_CLIENTS) as pool,
@@ -37,7 +37,7 @@ def measure_endurance(requests: int = 20_000) -> Iterator[Cost | Memory]:
     yield Memory.of(f"the server after {requests} requests, against {warming}", sizes[1], sizes[0], _MOST_GROWTH)
 
 
-def _save_model(folder: str) -> None:
+def save_tiny_model(folder: str) -> None:
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     inner = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -73,8 +73,7 @@ def _ask(server: _http.Server, number: int) -> None:
 
 def _await_rest(server: _http.Server) -> None:
     for _ in range(100):
-        with server.request("/status") as response:
-            status = json.load(response)
+        status = server.get("/status")
         if not (status["running"] or status["waiting"] or status["cache_share"]):
             return
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""The peak memory of fresh ranks that load a packed model and run it."""
+"""The peak memory of fresh ranks that load a model and run it."""
 
 import json
 import os
@@ -45,21 +45,26 @@ def measure_packed_memory(arguments: Namespace) -> Iterator[Memory]:
 
 
 def _measure(label: str, name: str, keywords: dict[str, Any], model_class: str) -> Memory:
+    return max(measure_peaks(f"{label}, worst rank", name, keywords, model_class), key=lambda memory: memory.ratio)
+
+
+def measure_peaks(label: str, name: str, keywords: dict[str, Any], model_class: str, workers: str = "") -> list[Memory]:
+    """By rank. With `workers`, all but rank 0 hold only experts, and look for their files there."""
     with tempfile.TemporaryDirectory() as folder:
         code = f"import sys, {__name__} as part; part.as_a_rank(*sys.argv[1:])"
-        run_job([sys.executable, "-P", "-c", code, folder, name, json.dumps(keywords), model_class], _RANKS)
-        found = [json.loads(path.read_text()) for path in Path(folder).iterdir()]
-    title = f"peak with {label}, worst rank"
-    results = (Memory.of(title, peak, int(_FACTOR * held) + _ALLOWANCE, 1) for peak, held in found)
-    return max(results, key=lambda memory: memory.ratio)
+        run_job([sys.executable, "-P", "-c", code, folder, name, json.dumps(keywords), model_class, workers], _RANKS)
+        found = [json.loads(Path(folder, str(rank)).read_text()) for rank in range(_RANKS)]
+    return [Memory.of(f"peak with {label}", peak, int(_FACTOR * held) + _ALLOWANCE, 1) for peak, held in found]
 
 
-def as_a_rank(folder: str, name: str, keywords: str, model_class: str) -> None:
+def as_a_rank(folder: str, name: str, keywords: str, model_class: str, workers: str) -> None:
     """It writes its peak and the bytes of its weights into a file in the folder."""
+    rank = os.environ["RANK"]
+    name, dense = (workers, False) if workers and rank != "0" else (name, True)
     transformers.logging.disable_progress_bar()
     try:
-        Path(folder, str(os.getpid())).write_text(
-            json.dumps(_peak_and_weights(name, json.loads(keywords), model_class))
+        Path(folder, rank).write_text(
+            json.dumps(_peak_and_weights(name, json.loads(keywords) | {"dense": dense}, model_class))
         )
     except Exception as error:
         report_failure(str(error))
@@ -74,7 +79,8 @@ def _peak_and_weights(name: str, keywords: dict[str, Any], model_class: str) -> 
     imports = resident_bytes(peak=False)
     model = fef.from_pretrained(name, dtype=torch.bfloat16, device="cpu", **keywords)
     (prompt,) = random_tokens(model.config.get_text_config().vocab_size, 1, _PROMPT)
-    model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4, do_sample=False)
+    if keywords["dense"]:
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4, do_sample=False)
     stats = fef.stats(model)
     fef.close(model)
     return resident_bytes(peak=True) - imports, stats.expert_bytes + stats.dense_bytes

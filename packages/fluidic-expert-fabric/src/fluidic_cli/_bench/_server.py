@@ -47,7 +47,14 @@ def measure_server(arguments: Namespace) -> Iterator[Speed | Cost | Memory]:
             sizes = "-np", _CLIENTS, "-c", _CLIENTS * 512, "-t", cores()
             with _http.running(program, "-m", path, *sizes) as peer:
                 for clients, target in (1, 1.0), (_CLIENTS, 1.2):
-                    yield _race(server, "llama-server", functools.partial(_all_at_once, peer), clients, target, draw)
+                    yield _race(
+                        server,
+                        "llama-server",
+                        functools.partial(_http.all_at_once, peer, tokens=_ANSWER),
+                        clients,
+                        target,
+                        draw,
+                    )
         else:
             print("left out llama-server, which must be on the path, and needs a GGUF file", file=sys.stderr)
         yield _second_turn(server, draw)
@@ -71,15 +78,10 @@ def _passage(text: list[int], chance: random.Random, tokens: int) -> list[int]:
     return chance.sample(text, 4) + list(itertools.islice(itertools.cycle(text), start, start + tokens - 4))
 
 
-def _all_at_once(server: _http.Server, prompts: _Prompts) -> float:
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return seconds_of(lambda: list(pool.map(lambda each: list(server.stream(each, _ANSWER)), prompts)))
-
-
 def _race(
     server: _http.Server, name: str, peer: Callable[[_Prompts], float], clients: int, target: float, draw: Any
 ) -> Speed:
-    sides, pairs = (functools.partial(_all_at_once, server), peer), []
+    sides, pairs = (functools.partial(_http.all_at_once, server, tokens=_ANSWER), peer), []
     for turn in range(_PAIRS + 1):
         prompts = [draw(_PROMPT) for _ in range(clients)]
         seconds = {side: sides[side](prompts) / (clients * _ANSWER) for side in (turn % 2, 1 - turn % 2)}
