@@ -124,9 +124,10 @@ def test_the_command_outlives_a_rank_that_only_serves(tiny_folder):
 
 
 SCRIPT = """
+import multiprocessing.util  # so that its handler for the exit runs after that of torch's operators
 import logging, sys, torch, fluidic_expert_fabric as fef
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
-model = fef.from_pretrained(sys.argv[1], step_timeout=60)
+model = fef.from_pretrained(sys.argv[1], step_timeout=60, native=False)
 if fef.rank(model) == 0:
     exec(sys.argv[2])
 tokens = model.generate(torch.ones(1, 3, dtype=torch.long), max_new_tokens=20)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from types import GenericAlias
 from unittest.mock import patch
 
 import torch
@@ -66,13 +67,15 @@ def _launch(_, command, place, variables, *outputs):
     os.chdir(place)
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
-    patch("fng.local.subprocess", Popen=_Fork).start()
+    patch("fng.local.Popen", _Fork).start()
     patch("torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler.Popen", _Fork).start()
     return _Fork(command, variables).wait()
 
 
 class _Fork:
     """As much of Popen as the two launchers use."""
+
+    __class_getitem__ = classmethod(GenericAlias)
 
     def __init__(self, args, env, preexec_fn=None, start_new_session=False, **_):
         prepare = os.setsid if start_new_session else preexec_fn

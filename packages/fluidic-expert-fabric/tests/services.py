@@ -20,7 +20,7 @@ from fng.local import free_port, job_variables, store_file
 from jobs import PRELOAD
 from tiny_models import prompt_of, tiny_model
 
-PATIENCE = int(os.environ.get("PAT", 120))
+PATIENCE = 120
 
 
 def save_model(folder, seed=0):

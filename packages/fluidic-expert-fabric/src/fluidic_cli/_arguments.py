@@ -122,7 +122,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         default=parts,
         metavar="PART",
         help=f"of {', '.join(BENCH_PARTS)} and cuda (default: all, but the last two only with JAX and a GPU), "
-        f"or decode or serve, beside llama.cpp, or unequal or restarts, or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
+        "or decode or serve, beside llama.cpp, or unequal or restarts, "
+        f"or quantized, which stands for {', '.join(QUANTIZED_PARTS)}",
     )
     bench.set_defaults(usual_parts=parts)
     bench.add_argument("--model", default=GRANITE, help=f"{_MODEL} (default {GRANITE})")

@@ -151,7 +151,7 @@ def test_a_worker_waits_for_a_download_and_its_job_can_only_serve(folder, tmp_pa
 
 
 def by_speed(rank, folder, speeds, free):
-    _terms.expert_speed = lambda *_: speeds[rank]
+    _terms.expert_speed, _terms._LEAST_WEIGHTS = lambda *_: speeds[rank], 0
     if free:
         _room.free_bytes, _room._WORKING_BYTES, _room._SPARED = lambda: free[rank], 0, 0
     model = fef.from_pretrained(folder, shares="speed", expert_memory="auto", dense=rank == 0, host=str(rank))

@@ -6,9 +6,9 @@ import json
 import os
 import signal
 import socket
-import subprocess
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from subprocess import Popen
 
 from fng import numa
 from fng._checks import check_count
@@ -17,8 +17,7 @@ from fng._supervisor import LEFT, Supervisor
 
 __all__ = [
     "LEFT", "free_port", "is_loopback", "job_variables", "launched", "on_interrupt", "report_failure", "report_loss",
-    "report_ready", "run_job",
-    "store_file",
+    "report_ready", "run_job", "store_file",
 ]  # fmt: skip
 
 # The pipe on which a rank tells the process that started it how it is doing.
@@ -72,13 +71,13 @@ def run_job(
             os._exit(1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
 
-    def start(rank: int) -> subprocess.Popen[bytes]:
+    def start(rank: int) -> Popen[bytes]:
         threads = nodes[rank].threads if nodes else max(1, len(os.sched_getaffinity(0)) // count)
         variables = {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "FATAL"} | shared
         variables |= job_variables(rank, count, meeting_port)
         try:
             with numa.bound(nodes[rank] if nodes else None):
-                return subprocess.Popen(command, env=variables, pass_fds=[writer], preexec_fn=follow_parent)
+                return Popen(command, env=variables, pass_fds=[writer], preexec_fn=follow_parent)
         except OSError as error:
             raise SetupError(f"Cannot start {count} ranks: {error}. Check the command, or use fewer.") from error
 
@@ -96,7 +95,9 @@ def run_job(
             before = signal.signal(number, lambda *_, passed=passed: supervisor.pass_on(passed))
             cleanup.callback(signal.signal, number, before)
         failure = supervisor.run(count)
-    status = supervisor.ranks[min(fronts)].returncode if fronts and supervisor.is_stopping else None
+    # A front that is only just starting again dies of the signal, and that says nothing about the others.
+    statuses = [supervisor.ranks[rank].returncode for rank in fronts if supervisor.is_stopping]
+    status = statuses[0] if statuses and 0 not in statuses else None
     if status in (130, -_PASSED_AS[signal.SIGINT]):
         raise KeyboardInterrupt
     if status == -signal.SIGTERM:

@@ -83,7 +83,7 @@ def _run(folder: str, size: int, restarts: int, hosts: Sequence[Host]) -> list[f
         for rank in range(1, size):
             start(rank)
         server = stack.enter_context(_http.running(*_http.SERVE, folder, *job, *["--rank", 0] * bool(hosts), threads=1))
-        pids, load, found = _pids(server, None), _Load(server), []
+        pids, load, found = _pids(server, None), _Load(server), list[float]()
         turns, warming = itertools.cycle(range(1, size)), max(1, restarts // _WARMING_SHARE)
         for count in warming, restarts - warming:
             with load.running(pool):

@@ -40,7 +40,7 @@ def _race(name: str, fast: int, slow: int) -> Speed:
         stack.enter_context(_http.started("taskset", "-c", slow, sys.executable, "-c", "while True: pass", threads=1))
         servers = []
         for shares in "speed", "even":
-            job = *_http.SERVE, name, "--dtype", "bfloat16", "--shares", shares, "--cache-tokens", 4096
+            job: list[object] = [*_http.SERVE, name, "--dtype", "bfloat16", "--shares", shares, "--cache-tokens", 4096]
             job += "--ranks", 2, "--master", f"127.0.0.1:{free_port()}"
             stack.enter_context(_http.started("taskset", "-c", slow, *job, "--rank", 1, threads=1))
             servers.append(stack.enter_context(_http.running("taskset", "-c", fast, *job, "--rank", 0, threads=1)))

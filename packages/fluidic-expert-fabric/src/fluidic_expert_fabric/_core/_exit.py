@@ -1,5 +1,6 @@
 """A process that exits normally first serves its experts, until its peers are done too."""
 
+import atexit
 import sys
 from multiprocessing.util import Finalize
 
@@ -14,11 +15,14 @@ _open: dict[Generation[Exchange], Finalize] = {}
 def serve_at_exit(generation: Generation[Exchange]) -> None:
     # Unlike atexit, this also runs in the workers that multiprocessing forks.
     _open[generation] = Finalize(None, _on_exit, (getattr(sys, "last_value", None),), exitpriority=0)
+    # And before the handler of weakref.finalize, which may have been registered later, and removes torch's operators.
+    atexit.register(_open[generation])
 
 
 def forget(generation: Generation[Exchange]) -> None:
     if finalizer := _open.pop(generation, None):
         finalizer.cancel()
+        atexit.unregister(finalizer)
 
 
 def _on_exit(earlier_error: BaseException | None) -> None:

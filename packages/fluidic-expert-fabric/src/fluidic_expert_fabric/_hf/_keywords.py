@@ -10,7 +10,7 @@ HUB_KEYWORDS = "cache_dir", "force_download", "local_files_only", "proxies", "re
 _SPLIT = 'To let transformers split the model, load it there, with ep_implementation="fluidic".'
 REFUSED = {
     "state_dict": "Load it into a plain model, and pass that to fef.shard.",
-    "max_memory": "A rank holds all dense weights and its share of the experts. To hold less, start more ranks.",
+    "max_memory": "To limit what a rank gives to experts, pass expert_memory.",
     "quantization_config": "A quantized checkpoint loads without it. To quantize or expand weights, pass quantize=.",
     "distributed_config": _SPLIT,
     "device_mesh": _SPLIT,

@@ -17,6 +17,8 @@ SHARES = "even", "speed"
 # Ranks whose measured speeds differ by less count as equal, so that equal hosts get one table at every start.
 _NOISE = 1.25
 _TOKENS_PER_EXPERT = 2
+# In a matrix. With fewer, an expert takes so little time that its measurement would be mostly noise.
+_LEAST_WEIGHTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,8 @@ def agree(seat: fng.Rendezvous, wishes: Wishes, options: Options, sizes: Callabl
         known = sizes() if seat.rank == first else None
         shape = meeting.gather("shape", _shape_of(known) if known else [])[first]
         claim, speed = wishes.claim(host), 1.0
-        if measures:
-            hidden, width, dtype, format = shape
+        hidden, width, dtype, format = shape
+        if measures and hidden * width >= _LEAST_WEIGHTS:
             speed = expert_speed(hidden, width, getattr(torch, dtype), format, wishes.expert_device, _TOKENS_PER_EXPERT)
         told = meeting.gather("claims", [asdict(claim), speed, fng.host_of(host)])
         experts, limits = meeting.gather("shares", _share_out(known, replicas, told) if known else [])[first]

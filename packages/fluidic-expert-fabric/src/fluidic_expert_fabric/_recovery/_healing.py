@@ -98,7 +98,7 @@ class Healer:
         self._complaint = text
 
     def _report(self, gone: tuple[int, ...]) -> None:
-        if back := sorted(set(self._gone) - set(gone)):
+        if back := sorted(set(self._gone) - {*gone, self._fabric.rank}):
             logger.warning("Rank %d sees that rank %s is back.", self._fabric.rank, listed(back))
         self._gone = gone
 
