@@ -225,7 +225,8 @@ def test_two_fronts_have_one_key_and_outlive_each_other(tiny):
         under_load(server, tiny[1], server.ranks[other["rank"]].kill, 40)
         again = json.loads(server.process.stdout.readline())
         assert (again["rank"], again["api_key"]) == (other["rank"], server.key)
-        server.ranks[server.facts["rank"]].kill()
+        server.ranks[server.facts["rank"]].terminate()
+        assert json.loads(server.process.stdout.readline())["rank"] == server.facts["rank"]
         server.http.base_url = again["url"].replace("0.0.0.0", "127.0.0.1")
         under_load(server, tiny[1], int, 20)
         server.process.terminate()
@@ -241,6 +242,12 @@ def test_each_rank_that_is_started_by_hand_says_why_the_job_cannot_start(tiny):
         ):
             for each in first, second:
                 assert each.wait(100) == 1 and "The ranks differ in dtype" in each.errors()
+
+
+def test_a_front_that_fails_after_loading_ends_the_job(tiny):
+    too_long = "--max-context", 10**5, "--cache-tokens", 64
+    done = run(FLUIDIC, "serve", tiny[0], "--port", 0, "--ranks", 2, "--fronts", 2, *too_long, status=1)
+    assert "Pass a" in only_error(done) and "starts again" not in done.stderr
 
 
 def test_64_clients_with_bad_and_dropped_requests_get_no_500_and_leave_the_cache_free():

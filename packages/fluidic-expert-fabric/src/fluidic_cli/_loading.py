@@ -3,10 +3,12 @@
 import os
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from typing import Any
 
 import transformers
 from huggingface_hub.utils import enable_progress_bars
+from transformers.utils import find_adapter_config_file
 
 import fluidic_expert_fabric as fef
 from fluidic_cli._arguments import LASTING, is_started_alone, job_options, memory_options, model_options
@@ -30,13 +32,22 @@ def load_model(arguments: Namespace, seat: Rendezvous, rejoin: bool = False) -> 
         enable_progress_bars()  # any rank may be the one that downloads a file
     how = {"dtype": arguments.dtype, "device": arguments.device} | model_options(arguments)
     how |= job_options(arguments) | memory_options(arguments)
-    # PEFT needs the whole model, also on a rank that runs only its experts.
-    has_adapter = bool(arguments.adapter) or os.path.isfile(os.path.join(arguments.model, "adapter_config.json"))
-    how |= {"dense": seat.rank < fronts or has_adapter, "expert_device": arguments.expert_device, "rejoin": rejoin}
+    is_dense = seat.rank < fronts or _has_adapter(arguments)
+    how |= {"dense": is_dense, "expert_device": arguments.expert_device, "rejoin": rejoin}
     if arguments.command in LASTING:
         how |= {"shares": arguments.shares, "cache_tokens": arguments.cache_tokens or arguments.max_context or 0}
     model = fef.from_pretrained(arguments.model, **how)
     return fef.load_adapter(model, arguments.adapter).eval() if arguments.adapter else model
+
+
+def _has_adapter(arguments: Namespace) -> bool:
+    """PEFT needs the whole model, also on a rank that runs only its experts."""
+    if arguments.adapter:
+        return True
+    with suppress(OSError, ValueError):  # a worker needs no files, and a front says what is wrong with the name
+        where = {"revision": arguments.revision, "local_files_only": is_started_alone(arguments)}
+        return find_adapter_config_file(arguments.model, **where) is not None
+    return False
 
 
 def serve_experts(model: Any, arguments: Namespace) -> None:

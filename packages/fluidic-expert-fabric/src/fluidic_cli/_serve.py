@@ -10,11 +10,11 @@ from argparse import Namespace
 from typing import Any
 
 import fluidic_expert_fabric as fef
-from fluidic_cli._arguments import hub_options
+from fluidic_cli._arguments import hub_options, is_started_alone
 from fluidic_cli._loading import leave, load_model, load_tokenizer, serve_experts
 from fluidic_expert_fabric.serving import Engine, Limits, Worker, http_front
 from fng import Rendezvous
-from fng.local import on_interrupt, report_loss, report_ready
+from fng.local import LEFT, on_interrupt, report_loss, report_ready
 
 # In which the other ranks would have said that they are stopping too.
 _NOTICE_SECONDS = 5
@@ -23,10 +23,10 @@ _LOOK_SECONDS = 0.1
 
 def run(arguments: Namespace, seat: Rendezvous) -> None:
     if seat.rank >= arguments.fronts:
-        return _work(_load(arguments, seat), arguments)
+        return _work(load_model(arguments, seat, rejoin=True), arguments)
     port = arguments.http_port and arguments.http_port + int(os.environ.get("LOCAL_RANK", 0))
     front = http_front()(arguments.host, port, arguments.api_key, arguments.allow_origin)
-    model, is_local = _load(arguments, seat), os.path.exists(arguments.model)
+    model, is_local = load_model(arguments, seat, rejoin=True), os.path.exists(arguments.model)
     name = arguments.model_name or (os.path.basename(os.path.abspath(arguments.model)) if is_local else arguments.model)
     worker, tokenizer = Worker(model), load_tokenizer(arguments.model, **hub_options(arguments))
 
@@ -43,6 +43,7 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
     def announce() -> None:
         signal.signal(signal.SIGTERM, lambda *_: stop("Finishing the open requests."))
         on_interrupt(interrupt)
+        _keep_the_parent_told(model)
         facts = {
             "rank": seat.rank,
             "url": front.url,
@@ -65,15 +66,9 @@ def run(arguments: Namespace, seat: Rendezvous) -> None:
         engine = _engine_for(model, tokenizer, arguments)
         front.run(engine, worker, name, arguments.max_queue, announce)
         if _other_fronts_go_on(model, worker, arguments.fronts):
-            leave(model, "It has finished its requests, and the other fronts go on.", 0)
+            status = 0 if is_started_alone(arguments) else LEFT  # to our own parent, 0 means that the job is over
+            leave(model, "It has finished its requests, and the other fronts go on.", status)
     fef.close(model)
-
-
-def _load(arguments: Namespace, seat: Rendezvous) -> Any:
-    model = load_model(arguments, seat, rejoin=True)
-    if seat.world_size > 1:
-        threading.Thread(target=_tell_the_parent, args=(fef.fabric_of(model),), daemon=True).start()
-    return model
 
 
 def _engine_for(model: Any, tokenizer: Any, arguments: Namespace) -> Engine:
@@ -85,6 +80,12 @@ def _engine_for(model: Any, tokenizer: Any, arguments: Namespace) -> Engine:
             if error.fatal:
                 raise
             time.sleep(_LOOK_SECONDS)
+
+
+def _keep_the_parent_told(model: Any) -> None:
+    """Once nothing can keep this rank from serving. An error before that would come again at every restart."""
+    if (fabric := fef.fabric_of(model)).world_size > 1:
+        threading.Thread(target=_tell_the_parent, args=(fabric,), daemon=True).start()
 
 
 def _tell_the_parent(fabric: fef.Fabric) -> None:
@@ -121,4 +122,5 @@ def _work(model: Any, arguments: Namespace) -> None:
             leave(model, "It was asked to end.")
 
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=leave_unless_needed, daemon=True).start())
+    _keep_the_parent_told(model)
     serve_experts(model, arguments)

@@ -188,6 +188,11 @@ def alone(rank, folder, system):
         assert set(process.cpu_affinity()) == node.cpus
         with pytest.raises(fef.FabricError, match="only serve"):
             fef.rebalance(model)
+    # As when a notebook's cell runs again.
+    model = fef.from_pretrained(folder, ranks="auto")
+    gc.collect()
+    assert fef.world_size(model) == len(nodes) == len(this.children()) + 1
+    assert (torch.get_num_threads(), os.sched_getaffinity(0)) == (1, nodes[0].cpus) or not workers
     assert_generates_alike(model, plain, 2)
     del model
     gc.collect()

@@ -187,7 +187,7 @@ def drain_a_rank_that_only_serves(rank, folder, has_room):
     ours, whole = Rank(), tiny_model().to(DEVICE)
     model = ours.load(folder)
     if not has_room:
-        _rank._check_room = Mock(side_effect=MemoryError("The GPU is full."))
+        _rank.check_room = Mock(side_effect=MemoryError("The GPU is full."))
     for damaged in True, True, False:
         if rank == 1 and damaged:
             ours.damage(94)

@@ -11,6 +11,7 @@ import torch
 
 import fluidic_expert_fabric as fef
 import joining_trials
+from fluidic_expert_fabric._recovery import _reserves
 from fng.hosts import linked_hosts
 from services import Service, save_model, until
 from tiny_models import tiny_model
@@ -75,6 +76,10 @@ def test_rank_0_hosts_a_new_store_and_any_survivor_stands_in_for_its_host(folder
         for rank in 1, 0:
             service.start(rank, {"MASTER_ADDR": hosts[2].address})
             service.settle()
+        service.kill(0)  # rank 1 knows only rank 2's address
+        service.settle()
+        service.start(0)
+        service.settle()
         service.end()
 
 
@@ -101,15 +106,31 @@ def test_with_no_room_for_its_experts_calls_raise_until_a_rank_is_back(folder):
         service.end()
 
 
+def with_a_full_host(model):
+    _reserves.free_bytes = lambda: 0
+    return model
+
+
+def test_a_rank_whose_host_is_full_takes_in_no_experts(folder):
+    with Service(folder, 2, own={0: {"prepare": with_a_full_host}}) as service:
+        service.kill(1)
+        until(lambda: service.ranks[0].status()["waits"], "an error")
+        assert service.ranks[0].status()["bytes"] == 4 * EXPERT
+        service.start(1)
+        service.settle()
+        service.end()
+
+
 def with_adapter(folder, model):
     if "forward" not in vars(model):  # the plain one
         return peft.PeftModel.from_pretrained(model, folder).merge_and_unload()
     return fef.load_adapter(model, folder)
 
 
-def test_a_newcomer_needs_its_predecessors_adapters(folder, tmp_path):
+@pytest.mark.parametrize("experts", [["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], None])
+def test_a_newcomer_needs_its_predecessors_adapters(folder, tmp_path, experts):
     for seed in 0, 1:
-        model, experts = tiny_model(num_hidden_layers=2), ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        model = tiny_model(num_hidden_layers=2)
         torch.manual_seed(seed)
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=experts, init_lora_weights=False)
         peft.get_peft_model(model, config).save_pretrained(tmp_path / str(seed))

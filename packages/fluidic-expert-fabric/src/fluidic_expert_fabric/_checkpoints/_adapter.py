@@ -99,6 +99,7 @@ def _load(model: nn.Module, folder: Folder, name: str, is_trainable: bool, wrap:
                 target = bare
             state, samples = _read(job, target, name, stored, path)
         job.agree(identity, "have read different adapters. Pass the same folder and name on all ranks.")
+        job.fabric.loaded_adapters[name] = identity
 
     if is_new and is_peft:
         bare.add_adapter(name, config)

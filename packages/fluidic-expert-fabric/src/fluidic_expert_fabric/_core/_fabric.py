@@ -119,6 +119,7 @@ class Fabric:
         self.group = Group(self.generation, self._table)
         self._calls = Calls(self.generation, self.group)
         self.on_close = ExitStack()
+        self.loaded_adapters: dict[str, object] = {}  # by name, what tells one from another
         watch_optimizers()
         if self.world_size > 1:
             _exit.serve_at_exit(self.generation)

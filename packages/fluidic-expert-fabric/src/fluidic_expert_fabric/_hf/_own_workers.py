@@ -25,10 +25,14 @@ from fng.local import free_port, job_variables, launched, store_file
 from fng.torch import TorchStore
 
 _WORK = "from fluidic_expert_fabric._hf._own_workers import work; work()"
+# Each gives back the cores that a model has made this process give up. A notebook loads anew while the old one lives.
+_shares: list[ExitStack] = []
 
 
 def with_own_workers(load: Callable[..., Any], name: Any, ranks: Any, keywords: dict[str, Any]) -> Any:
     """This process is rank 0. Until the model closes, it keeps to its share of the cores."""
+    while _shares:
+        _shares.pop().close()
     nodes = numa.nodes() if ranks == "auto" else []
     count = len(nodes) or fng.check_count("ranks", ranks, most=1024)
     _check_alone(keywords)
@@ -45,8 +49,9 @@ def with_own_workers(load: Callable[..., Any], name: Any, ranks: Any, keywords: 
             own = job_variables(rank, count, port) | {"OMP_NUM_THREADS": str(threads[rank])}
             with numa.bound(nodes[rank] if nodes else None):
                 workers.append(_start(variables | own, orders))
-        cleanup.enter_context(numa.bound(nodes[0] if nodes else None, all_threads=True))
-        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        _shares.append(share := cleanup.enter_context(ExitStack()))
+        share.enter_context(numa.bound(nodes[0] if nodes else None, all_threads=True))
+        share.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads[0])
         seat = fng.Rendezvous(TorchStore(dist.FileStore(path)), 0, count, check=lambda: _check_alive(workers))
         result = load(name, **keywords | {"rendezvous": seat})

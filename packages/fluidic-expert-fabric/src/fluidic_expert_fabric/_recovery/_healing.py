@@ -11,20 +11,17 @@ from fluidic_expert_fabric._core import CheckpointError, Fabric, listed, logger,
 from fluidic_expert_fabric._recovery._reserves import Fallback, Reserves
 from fng import FabricError, Generations
 from fng.torch import Exchange
-from fng.transports.shm import free_bytes
 
 _LOOK_SECONDS, _RETRY_SECONDS = 0.05, 5.0
-# The share of a GPU, and the bytes of a host, that reserves leave free for activations and caches.
-_GPU_HEADROOM, _HOST_HEADROOM = 0.1, 2**30
 
 
 class Healer:
     """The ranks need not agree on anything first, since each works out the same copies from the same table."""
 
-    def __init__(self, fabric: Fabric, fallback: Fallback, reserves: Sequence[Reserves], device: torch.device) -> None:
+    def __init__(self, fabric: Fabric, fallback: Fallback, reserves: Sequence[Reserves]) -> None:
         assert isinstance(fabric.generation, Generations)
         self._generations: Generations[Exchange] = fabric.generation
-        self._fabric, self._fallback, self._reserves, self._device = fabric, fallback, reserves, device
+        self._fabric, self._fallback, self._reserves = fabric, fallback, reserves
         self._limit, self._gone = fabric.steward.offer.limit, fabric.group.gone
         self._known: tuple[object, set[int]] = None, set()
         self._complaint, self._ended = "", threading.Event()
@@ -82,7 +79,6 @@ class Healer:
     def _copy(self, expert: int) -> None:
         steward = self._fabric.steward
         try:
-            check_room(self._device, sum(each.bank_bytes for each in self._reserves if expert not in each.experts))
             for reserves in self._reserves:
                 if not self._ended.is_set():
                     with self._generations.as_guest():
@@ -101,13 +97,3 @@ class Healer:
         if back := sorted(set(self._gone) - {*gone, self._fabric.rank}):
             logger.warning("Rank %d sees that rank %s is back.", self._fabric.rank, listed(back))
         self._gone = gone
-
-
-def check_room(device: torch.device, size: int) -> None:
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        if free - size < _GPU_HEADROOM * total:
-            raise MemoryError(f"Less than {_GPU_HEADROOM:.0%} of its GPU's memory would be left.")
-    elif free_bytes() - size < min(_HOST_HEADROOM, 8 * size):
-        raise MemoryError("Too little of its host's memory would be left.")

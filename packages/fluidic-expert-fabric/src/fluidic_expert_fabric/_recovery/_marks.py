@@ -12,7 +12,7 @@ class Mark(IntFlag):
     STOPPING = 8  # it takes no more requests
 
 
-# Above the flags: a digest of the adapters on the rank's experts.
+# Above the flags: a digest of the rank's adapters.
 _ADAPTER_SHIFT, _ADAPTER_BITS = 8, 2**48 - 1
 
 

@@ -1,6 +1,7 @@
 """The owner of all that one rank of one fabric has for recovery."""
 
 import operator
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,10 +13,10 @@ from fluidic_expert_fabric._experts import CheckedSource, checksum, variant_of
 from fluidic_expert_fabric._model import ShardedLayer
 from fluidic_expert_fabric._recovery._failing import FailingMemory
 from fluidic_expert_fabric._recovery._gpu_watch import GpuWatch
-from fluidic_expert_fabric._recovery._healing import Healer, check_room
+from fluidic_expert_fabric._recovery._healing import Healer
 from fluidic_expert_fabric._recovery._marks import Mark, marked, set_mark, show_adapters, shows_adapters
 from fluidic_expert_fabric._recovery._peers import PeerSource
-from fluidic_expert_fabric._recovery._reserves import Fallback, Reserves
+from fluidic_expert_fabric._recovery._reserves import Fallback, Reserves, check_room
 from fluidic_expert_fabric._recovery._sealed_banks import SealedBanks
 from fng import FabricError, Generations, SetupError
 from fng.torch import gpu
@@ -141,7 +142,7 @@ class RankRecovery(Recovery):
             if not shows_adapters(grid, digest) or grid.rank in marked(grid, Mark.EDITED):
                 set_mark(grid, Mark.EDITED, False)  # which would keep the next newcomer out
                 error = SetupError(
-                    f"Rank {grid.rank}'s experts or their adapters differ from those of the process whose place it "
+                    f"Rank {grid.rank}'s experts or its adapters differ from those of the process whose place it "
                     "takes. Start it with the same command and the same files."
                 )
                 self._fabric.close(error)
@@ -155,7 +156,7 @@ class RankRecovery(Recovery):
         assert self.fallback is not None
         assert isinstance(generations, Generations)
         self._facts = facts
-        self._healer = Healer(self._fabric, self.fallback, self._reserves, self.layers[0].store.device)
+        self._healer = Healer(self._fabric, self.fallback, self._reserves)
         generations.start()
 
     def close(self) -> None:
@@ -217,7 +218,7 @@ class RankRecovery(Recovery):
         return sealed is not None
 
     def _adapters_digest(self) -> int:
-        digest = 0
+        digest = zlib.crc32(repr(sorted(self._fabric.loaded_adapters.items())).encode())
         for layer in self.layers:
             if wrappers := layer.wrappers():
                 factors = list(layer.splits())[len(layer.store.stacks) :]

@@ -13,12 +13,26 @@ from fluidic_expert_fabric._experts import CheckedSource, ExpertStore, memory_of
 from fluidic_expert_fabric._model import ShardedLayer, keep_hook
 from fluidic_expert_fabric._recovery._marks import Mark, marked, set_mark
 from fng import Generations, Refused
+from fng.transports.shm import free_bytes
 from pim_hbm_bypass import GpuReserve
 from pim_hbm_bypass.torch import reserve_like
 
+# The share of a GPU, and the bytes of a host, that reserves leave free for activations and caches.
+_GPU_HEADROOM, _HOST_HEADROOM = 0.1, 2**30
+
 
 class NoRoom(MemoryError):
-    """The rank holds as many experts as it may."""
+    """The rank holds as many experts as it may, or as its memory does."""
+
+
+def check_room(device: torch.device, size: int) -> None:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if free - size < _GPU_HEADROOM * total:
+            raise NoRoom(f"Less than {_GPU_HEADROOM:.0%} of its GPU's memory would be left.")
+    elif free_bytes() - size < min(_HOST_HEADROOM, 8 * size):
+        raise NoRoom("Too little of its host's memory would be left.")
 
 
 class Fallback:
@@ -34,15 +48,20 @@ class Fallback:
         self.source, self.trained, self.has_warned = source, False, False
         self.taken, self._taking = set[int](), threading.Lock()
         self._versions, self._samples = _glance(layers)
+        self._device, self._expert_bytes = layers[0].store.device, sum(_bank_bytes(each.store) for each in layers)
         for layer in layers:
             for stack in layer.store.stacks:
                 keep_hook(layer.store.module, stack.register_post_accumulate_grad_hook(self._note_gradient))
 
     def take(self, expert: int, fabric: Fabric) -> None:
         with self._taking:
+            if expert in self.taken:
+                return
             limit = fabric.steward.offer.limit
-            if limit is not None and len(fabric.group.held) + len(self.taken | {expert}) > limit:
+            if limit is not None and len(fabric.group.held) + len(self.taken) >= limit:
                 raise NoRoom(f"Its expert_memory holds only {limit} experts.")
+            if isinstance(fabric.generation, Generations):  # only such a job can wait for the rank instead
+                check_room(self._device, self._expert_bytes)
             self.taken = self.taken | {expert}
 
     def release(self, experts: Collection[int]) -> None:
@@ -101,7 +120,7 @@ class Reserves:
 
     @property
     def bank_bytes(self) -> int:
-        return sum(stack.shape[1:].numel() * stack.itemsize for stack in self._layer.store.memory)
+        return _bank_bytes(self._layer.store)
 
     def clear(self) -> None:
         self._banks = None
@@ -214,6 +233,10 @@ class _Banks:
             self._reserve.remap(expert)
         for bank, buffer in zip(self.buffers(expert), buffers, strict=True):
             bank.copy_(buffer)
+
+
+def _bank_bytes(store: ExpertStore) -> int:
+    return sum(stack.shape[1:].numel() * stack.itemsize for stack in store.memory)
 
 
 def _glance(layers: Sequence[ShardedLayer]) -> tuple[list[int], Tensor]:

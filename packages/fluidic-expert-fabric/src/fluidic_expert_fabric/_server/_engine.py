@@ -126,7 +126,7 @@ class Engine:
             pass
         for choice in [each for each in (*scheduler.running, *scheduler.waiting) if each.is_cancelled]:
             scheduler.remove(choice)
-        if not self.fabric.group.gone:
+        if not (self.fabric.group.gone and (scheduler.running or scheduler.waiting or self.fabric.group.outage())):
             self._outage = None
         self._failure = self.failure
         if self._failure is None:

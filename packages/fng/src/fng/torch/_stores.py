@@ -69,7 +69,8 @@ class TorchStore:
 class TcpEntrances:
     """Rank 0 hosts a store at the job's port. While it is lost, so does a rank on each other host.
 
-    The lowest live rank also looks at rank 0's address, where a new rank 0 hosts a new one.
+    All of them then also look at rank 0's address, where a new rank 0 hosts a new one. One would not do, since a rank
+    that has come back through a survivor knows only that address.
 
     Args:
         first: the store at which this process has started.
@@ -85,7 +86,7 @@ class TcpEntrances:
 
     def watched(self, lost: Collection[int]) -> list[Store]:
         hosts = not self._has_agent and (self._rank == 0 or 0 in lost)
-        looks = set(lost).issuperset(range(self._rank)) and not (self._rank == 0 and self._hosted)
+        looks = 0 in lost or (self._rank == 0 and not self._hosted)
         if hosts:
             self._needed_at = time.monotonic()
         elif time.monotonic() - self._needed_at > _LINGER_SECONDS:

@@ -5,7 +5,8 @@ import hashlib
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
@@ -27,13 +28,11 @@ class Front:
     """
 
     def __init__(self, host: str, port: int, key: str | None, origins: Sequence[str]) -> None:
-        try:
+        with _listening_at(f"{host}:{port}"):
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.socket(family)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(address)
-        except (OSError, UnicodeError) as error:
-            raise OSError(f"Cannot listen at {host}:{port} ({error}). Pass another --port or --host.") from None
         # Connections inherit these. The second drops a client that reads nothing.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, PATIENCE_SECONDS * 1000)
@@ -59,7 +58,8 @@ class Front:
         # Longer than clients keep a connection, so that none is closed just as a request goes out.
         config = uvicorn.Config(app, log_config=None, log_level="error", access_log=False, timeout_keep_alive=75, **how)
         server = uvicorn.Server(config)
-        self._socket.listen(config.backlog)
+        with _listening_at(self.url):  # two that load at the same time may both have bound it
+            self._socket.listen(config.backlog)
         (thread := threading.Thread(target=server.run, args=([self._socket],), daemon=True)).start()
         on_ready()
         while thread.is_alive():
@@ -78,3 +78,11 @@ class Front:
         if not (self._key or self._is_local):
             digest = hashlib.blake2b(b"api", key=job_key or secrets.token_bytes(32), digest_size=24).digest()
             self._key = self.made_key = base64.urlsafe_b64encode(digest).decode()
+
+
+@contextmanager
+def _listening_at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise OSError(f"Cannot listen at {place} ({error}). Pass another --port or --host.") from None
