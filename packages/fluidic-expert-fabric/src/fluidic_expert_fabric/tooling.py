@@ -5,12 +5,20 @@ from typing import Any
 
 from torch import nn
 
-from fluidic_expert_fabric._experts import ExpertStore, expert_speed
+from fluidic_expert_fabric._experts import ExpertStore, expert_speed, readers_for
 from fluidic_expert_fabric._hf import ModelSizes, model_sizes
 from fluidic_expert_fabric._model import fabric_of, restore, sharded_layers
 from fluidic_expert_fabric._recovery import recovery_of
 
-__all__ = ["ModelSizes", "expert_speed", "expert_stores", "model_sizes", "set_scrubbing", "unpatched_copy"]
+__all__ = [
+    "ModelSizes",
+    "expert_speed",
+    "expert_stores",
+    "model_sizes",
+    "readers_for",
+    "set_scrubbing",
+    "unpatched_copy",
+]
 
 
 def expert_stores(model: nn.Module) -> list[ExpertStore]:

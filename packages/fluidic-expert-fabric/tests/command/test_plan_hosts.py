@@ -82,7 +82,8 @@ def test_only_fronts_have_dense_weights_and_a_cache(mixtral):
 def test_experts_that_are_packed_while_loading_pass_through_memory_unpacked(mixtral):
     packed = replace(mixtral, bank_bytes=mixtral.bank_bytes_as["int4"])
     stored, converted = (plan(packed, f"--memory 1TB {flag}")["memory"] for flag in ("", "--quantize int4"))
-    assert converted["needed"] - stored["needed"] == 8 * (EXPERT - packed.bank_bytes) // 32
+    # A tenth of the packed experts' bytes has room for three that are each held twice.
+    assert converted["needed"] - stored["needed"] == 6 * (EXPERT - packed.bank_bytes) // 32
 
 
 def test_shares_follow_the_bandwidth_within_the_caps(mixtral):

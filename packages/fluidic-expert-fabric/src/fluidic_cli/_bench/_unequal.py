@@ -2,6 +2,7 @@
 
 import os
 import random
+import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -16,6 +17,18 @@ from fluidic_expert_fabric.tooling import model_sizes
 from fng.local import free_port
 
 _SEQUENCES, _PROMPT, _ANSWER, _PAIRS = 8, 8, 48, 5
+# It takes half of every half millisecond. An ordinary busy process would take less from a rank that also waits,
+# because the scheduler makes up for a process's sleep.
+_THIEF = """
+import os, time
+os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+for _ in range({rounds}):
+    start = time.perf_counter()
+    time.sleep(0.00025)
+    end = 2 * time.perf_counter() - start
+    while time.perf_counter() < end:
+        pass
+"""
 
 
 def measure_unequal(arguments: Namespace) -> Iterator[Memory | Speed]:
@@ -29,15 +42,17 @@ def measure_unequal(arguments: Namespace) -> Iterator[Memory | Speed]:
         yield measure_peaks(f"only experts and {label}", name, keywords, model_class, own_name)[1]
     if len(cpus := sorted(os.sched_getaffinity(0))) < 2:
         print("left out the unequal speeds, which need two cores", file=sys.stderr)
-        return
-    yield _race(name, cpus[0], cpus[-1])
+    elif subprocess.run([sys.executable, "-c", _THIEF.format(rounds=0)], capture_output=True).returncode:
+        print("left out the unequal speeds, which need root or `ulimit -r 1` to slow a core", file=sys.stderr)
+    else:
+        yield _race(name, cpus[0], cpus[-1])
 
 
 def _race(name: str, fast: int, slow: int) -> Speed:
-    """The worker shares its core with a process that never rests."""
     text, chance, pairs = prose(name), random.Random(0), []
+    thief = _THIEF.format(rounds=sys.maxsize)
     with ExitStack() as stack:
-        stack.enter_context(_http.started("taskset", "-c", slow, sys.executable, "-c", "while True: pass", threads=1))
+        stack.enter_context(_http.started("taskset", "-c", slow, sys.executable, "-c", thief, threads=1))
         servers = []
         for shares in "speed", "even":
             job: list[object] = [*_http.SERVE, name, "--dtype", "bfloat16", "--shares", shares, "--cache-tokens", 4096]
@@ -51,5 +66,5 @@ def _race(name: str, fast: int, slow: int) -> Speed:
             pairs.append((seconds[0] / _ANSWER, seconds[1] / _ANSWER))
         held = " and ".join(str(len(each["experts"])) for each in servers[0].get("/status")["ranks"])
     return Speed.of_pairs(
-        f"{_SEQUENCES} sequences beside a slow rank, with {held} experts", "even shares", pairs[1:], 1.2
+        f"{_SEQUENCES} sequences beside a rank at half speed, with {held} experts", "even shares", pairs[1:], 1.2
     )

@@ -98,12 +98,13 @@ def _verdict(job: Job) -> dict[str, Any]:
 
 def _memory_report(job: Job, placement: Placement) -> dict[str, Any]:
     ranks = []
-    for rank, held in zip(job.ranks(), placement.experts, strict=True):
-        fixed, experts = {"dense": rank.dense, "kv_cache": rank.kv_cache, "process": rank.process}, len(held) * job.bank
-        before = sum(fixed.values())
-        limit = max(0, before + (rank.left if rank.left < 0 else rank.room))
-        ranks.append(fixed | {"experts": experts, "total": before + experts, "limit": limit})
+    for number, (rank, held) in enumerate(zip(job.ranks(), placement.experts, strict=True)):
+        parts = {"dense": rank.dense, "kv_cache": rank.kv_cache, "process": job.process(number, len(held))}
+        parts["experts"] = len(held) * job.bank
+        limit = max(0, rank.dense + rank.kv_cache + rank.process + (rank.left if rank.left < 0 else rank.room))
+        ranks.append(parts | {"total": sum(parts.values()), "limit": limit})
     return {
+        "needed": sum(rank["total"] for rank in ranks),
         "hosts": [host._asdict() for host in job.hosts],
         "ranks": ranks,
         "limit_per_rank": min(host.memory for host in job.hosts) // job.ranks_per_host,

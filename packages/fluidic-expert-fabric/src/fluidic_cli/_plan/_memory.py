@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from fluidic_expert_fabric.tooling import ModelSizes
+from fluidic_expert_fabric.tooling import ModelSizes, readers_for
 from fng import RowFormat
 
 # A weight, its gradient and AdamW's two moments, which torch keeps in the weight's dtype.
@@ -13,8 +13,6 @@ _TRAINING_FACTOR = 4
 _ADAPTER_BYTES = 4 * _TRAINING_FACTOR
 # Measured on ranks of `fluidic serve`: Python with torch and transformers, and then a tokenizer and the HTTP server.
 _IMPORTS, _FRONT = 400 * 10**6, 60 * 10**6
-# Four threads read an expert each, and hold it twice. The allocator keeps much of that afterwards.
-_EXPERTS_IN_LOADING = 8
 # The server's longest chunk of a prompt, and the native step's bytes for each of a token's hidden values.
 _CHUNK_TOKENS, _BYTES_PER_VALUE = 512, 100
 _MOST_RANKS = 1024
@@ -83,6 +81,10 @@ class Job:
         heap = self._heap(self.num_ranks)
         return [rank for host in range(len(self.hosts)) for rank in self._ranks_on(host, heap)]
 
+    def process(self, rank: int, banks: int) -> int:
+        """One with fewer experts reads fewer at once. `ranks` counts the most, since the shares are not yet known."""
+        return self._process(rank, banks, self._heap(self.num_ranks))
+
     def banks_on(self, rank: Rank) -> int:
         return min(rank.room // self.bank, self.sizes.num_experts)
 
@@ -133,16 +135,25 @@ class Job:
         rows = RowFormat(self.sizes.shape.hidden, self.sizes.top_k, self.sizes.dtype)
         return rows.default_heap_bytes(min(ranks, _MOST_RANKS))
 
-    def _ranks_on(self, number: int, heap: int) -> list[Rank]:
-        host, each, shape = self.hosts[min(number, len(self.hosts) - 1)], self.ranks_per_host, self.sizes.shape
-        expert = shape.weights * shape.itemsize if self.repacks else self.sizes.bank_bytes // self.sizes.layers
-        loading = _EXPERTS_IN_LOADING * expert
+    def _is_front(self, rank: int) -> bool:
+        return self.fronts is None or rank < self.fronts
+
+    def _process(self, rank: int, banks: int, heap: int) -> int:
+        sizes, shape = self.sizes, self.sizes.shape
+        expanded = shape.weights * shape.itemsize
+        expert = expanded if self.repacks else sizes.bank_bytes // sizes.layers
+        loading = 2 * expert * readers_for(banks * sizes.bank_bytes, expanded)
         # A prompt's activations come after loading has ended.
-        working = max(loading, _CHUNK_TOKENS * _BYTES_PER_VALUE * shape.hidden)
-        front = self.dense, self.sizes.cache_bytes, _IMPORTS + heap + _FRONT + working
-        worker = 0, 0, _IMPORTS + heap + loading
-        ranks = range(number * each, (number + 1) * each)
-        needs = [front if self.fronts is None or rank < self.fronts else worker for rank in ranks]
+        working = _FRONT + max(loading, _CHUNK_TOKENS * _BYTES_PER_VALUE * shape.hidden)
+        return _IMPORTS + heap + (working if self._is_front(rank) else loading)
+
+    def _ranks_on(self, number: int, heap: int) -> list[Rank]:
+        host, each = self.hosts[min(number, len(self.hosts) - 1)], self.ranks_per_host
+        front = self.dense, self.sizes.cache_bytes
+        needs = [
+            (*(front if self._is_front(rank) else (0, 0)), self._process(rank, self.sizes.num_experts, heap))
+            for rank in range(number * each, (number + 1) * each)
+        ]
         left = (host.memory - host.reserve - sum(map(sum, needs))) // each
         return [Rank(*need, left, host.expert_memory) for need in needs]
 
