@@ -1,6 +1,6 @@
 """Seeded trials of a service under load: a rank is lost, something goes wrong as it comes back, and it comes back.
 
-`python joining_trials.py 1000` runs that many, 21 to a job. A second number is the first job's.
+`python joining_trials.py 1000` runs that many, 24 to a job. A second number is the first job's.
 """
 
 import random
@@ -16,14 +16,15 @@ import torch
 from services import Service, save_model, until
 
 FAULTS = "none", "other weights", "other settings", "wrong secret", "live slot", "killed joining", "predecessor wakes"
+FAULTS += ("second loss",)
 _SETTINGS = {"dtype": torch.bfloat16}, {"heap_bytes": 2**20}, {"transport": "auto"}, {"replicas": 3}
-_TRIALS_PER_JOB = 21
+_TRIALS_PER_JOB = 24
 
 
 def run_trial(service, fault, draw, other_weights, joining_seconds):
     """Returns how long the newcomer took."""
     # A rank with files must be left, or a newcomer could get no experts.
-    victim = draw.randrange(service.fronts == 1 and bool(service.own), service.size)
+    victim = draw.randrange(fault == "second loss" or (service.fronts == 1 and bool(service.own)), service.size)
     if fault == "live slot":
         assert "is alive" in (error := service.spawn(victim).ending()), error
     predecessor = service.ranks[victim]
@@ -52,6 +53,11 @@ def run_trial(service, fault, draw, other_weights, joining_seconds):
         time.sleep(draw.random() * 2 * joining_seconds)
         predecessor.signal(signal.SIGCONT)
         assert "count this rank as lost" in (error := predecessor.ending()), error
+    elif fault == "second loss":
+        # The other worker, or with only one the newcomer, during any of the changes that follow.
+        time.sleep(draw.random() * 1.5 * joining_seconds)
+        service.kill(second := 3 - victim if service.size == 3 else victim)
+        service.start(second)
     until(lambda: service.ranks[victim].status()["lost"] == [], "the newcomer")
     seconds = time.monotonic() - start
     assert not any(each["waits"] for each in service.settle(answers=1).values())

@@ -163,7 +163,6 @@ void bind_grid(nb::module_& module) {
       .def("end_job", [](Grid& self, const std::string& why) { self.liveness().end_job(why); })
       .def("start_surviving", [](Grid& self) { self.liveness().start_surviving(); })
       .def("set_mark", &Grid::set_mark, kWithoutGil)
-      .def("recall_mark", &Grid::recall_mark)
       .def("waive_majority", [](Grid& self, bool waived) { self.liveness().waive_majority(waived); })
       .def("expel", [](Grid& self, int peer, const std::string& reason) { self.liveness().expel(peer, reason); })
       .def("mark_of", &Grid::mark_of)

@@ -1,8 +1,10 @@
 """A lost rank of a service comes back, and the service heals meanwhile."""
 
 import functools
+import os
 import shutil
 import signal
+import time
 from contextlib import closing
 
 import peft
@@ -12,6 +14,7 @@ import torch
 import fluidic_expert_fabric as fef
 import joining_trials
 from fluidic_expert_fabric._recovery import _reserves
+from fng import Grid
 from fng.hosts import linked_hosts
 from services import Service, save_model, until
 from tiny_models import tiny_model
@@ -140,6 +143,24 @@ def test_a_newcomer_needs_its_predecessors_adapters(folder, tmp_path, experts):
         for prepare in wrong, None:
             assert "adapters differ" in service.spawn(1, prepare=prepare).ending()
         service.start(1)
+        service.settle()
+        service.end()
+
+
+def die_in_the_next_change():
+    def die(*_):
+        time.sleep(1)  # in which the others finish connecting
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Grid.pass_marks_to = die
+
+
+def test_a_rank_that_dies_before_it_has_spoken_in_a_new_generation_can_come_back(folder):
+    with Service(folder, 3, own={1: {"before": die_in_the_next_change}}) as service:
+        service.kill(2)
+        service.start(2)
+        service.ranks[1].ending()
+        service.start(1, before=int)
         service.settle()
         service.end()
 

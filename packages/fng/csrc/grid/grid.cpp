@@ -190,11 +190,6 @@ void Grid::set_mark(uint64_t value) {
   for (int peer = 0; peer < ranks(); ++peer) signal_at(peer, liveness_->mark(rank_), value);
 }
 
-void Grid::recall_mark(int rank, uint64_t value) {
-  check_rank(rank);
-  signal_at(rank_, liveness_->mark(rank), value);
-}
-
 uint64_t Grid::mark_of(int rank) const {
   check_rank(rank);
   return heap_->load(liveness_->mark(rank));

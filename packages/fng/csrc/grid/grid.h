@@ -80,8 +80,6 @@ class Grid : public std::enable_shared_from_this<Grid> {
 
   // Peers see the mark before anything that this rank sends later.
   void set_mark(uint64_t value);
-  // For a rank that is absent, in this rank's heap alone.
-  void recall_mark(int rank, uint64_t value);
   uint64_t mark_of(int rank) const;
 
   void cut(int peer) { liveness_->cut(peer); }

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 _LINE = 64
+_WRITTEN = 1 << 63  # in a rank's marks
 # Ranks refuse to connect unless they lay out and read a heap alike.
 PROTOCOL = 8
 _LAST_WORD = 2**64 - 1
@@ -94,6 +95,8 @@ class Grid:
     ) -> None:
         self.absent, self.is_first, self._marking = rendezvous.absent, rendezvous.is_first, threading.Lock()
         self.rank, self.world_size, self.options = rendezvous.rank, rendezvous.world_size, options
+        self._inherited: Sequence[int] = [0] * self.world_size
+        self._heir: tuple[Grid, int] | None = None
         self._pid = os.getpid()
         self._allocated = 0
         self._lost: tuple[int, ...] = ()
@@ -197,13 +200,30 @@ class Grid:
     def set_marks(self, mask: int, value: int) -> None:
         """Set those bits of a word that all ranks can read. They see it before anything that this rank sends later."""
         with self._marking:
-            before = self.native.mark_of(self.rank)
-            if (now := before & ~mask | value & mask) != before:
+            now = self._marks_of(self.rank) & ~mask | value & mask | _WRITTEN
+            if now != self.native.mark_of(self.rank):
                 self.native.set_mark(now)
+            if self._heir is not None:
+                with suppress(FabricError):  # it may have been discarded
+                    self._heir[0].set_marks(mask & self._heir[1], value)
 
     def marks(self) -> list[int]:
-        """Each rank's word. It outlasts its rank."""
-        return list(map(self.native.mark_of, range(self.world_size)))
+        """Each rank's word, of 63 bits. It outlasts its rank."""
+        return list(map(self._marks_of, range(self.world_size)))
+
+    def inherit_marks(self, words: Sequence[int]) -> None:
+        """Each stands until its rank sets a mark here, which one that is lost in between never does."""
+        self._inherited = words
+
+    def pass_marks_to(self, heir: "Grid", mask: int) -> None:
+        """Those bits of this rank's word, now and whenever it sets one here."""
+        with self._marking:
+            self._heir = heir, mask
+            heir.set_marks(mask, self._marks_of(self.rank))
+
+    def _marks_of(self, rank: int) -> int:
+        word = self.native.mark_of(rank)
+        return word & ~_WRITTEN if word else self._inherited[rank]
 
     def cut(self, peer: int) -> None:
         """Drop all that this rank sends to `peer` from now on, as a broken cable would. For drills and tests."""

@@ -25,6 +25,11 @@ SERVE = sys.executable, "-P", "-m", "fluidic_cli", "serve", "--device", "cpu"
 class Server(NamedTuple):
     port: int
     pid: int
+    log: IO[str]
+
+    def last_words(self) -> str:
+        self.log.seek(0)
+        return self.log.read().strip()[-1000:]
 
     @contextmanager
     def request(self, path: str, body: dict[str, Any] | bytes | None = None) -> Iterator[http.client.HTTPResponse]:
@@ -81,10 +86,9 @@ def running(*command: object, threads: int | None = None) -> Iterator[Server]:
     """On loopback, and by default on all cores."""
     port = free_port()
     with started(*command, "--host", "127.0.0.1", "--port", port, threads=threads or cores()) as (process, log):
-        while not _is_ready(server := Server(port, process.pid)):
+        while not _is_ready(server := Server(port, process.pid, log)):
             if process.poll() is not None:
-                log.seek(0)
-                raise FabricError(f"{' '.join(map(str, command))} has ended: {log.read().strip()[-300:]}")
+                raise FabricError(f"{' '.join(map(str, command))} has ended: {server.last_words()}")
             time.sleep(0.2)
         yield server
 

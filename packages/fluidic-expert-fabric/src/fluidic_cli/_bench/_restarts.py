@@ -50,7 +50,7 @@ def measure_restarts(restarts: int = 30, sizes: Sequence[int] = (3, 2)) -> Itera
                     text=True,
                 )
                 if done.returncode:
-                    raise FabricError(done.stderr.strip().rpartition("\n")[2])
+                    raise FabricError(done.stderr.strip().rpartition("FabricError: ")[2])
             yield from _results(f"{size} test hosts", restarts, json.loads(done.stdout))
 
 
@@ -100,11 +100,14 @@ def _run(folder: str, size: int, restarts: int, hosts: Sequence[Host]) -> list[f
 def _pids(server: _http.Server, killed: int | None) -> list[int]:
     """Once all ranks are alive."""
     deadline = time.monotonic() + _PATIENCE
-    while not all(each["alive"] and each.get("pid", killed) != killed for each in server.get("/status")["ranks"]):
-        if time.monotonic() > deadline:
-            raise FabricError(f"A worker has not come back within {_PATIENCE} s. Please report this.")
+    while time.monotonic() < deadline:
+        ranks = server.get("/status")["ranks"]
+        if all(each["alive"] and each.get("pid", killed) != killed for each in ranks):
+            return [each["pid"] for each in ranks]
         time.sleep(0.2)
-    return [each["pid"] for each in server.get("/status")["ranks"]]
+    raise FabricError(
+        f"A worker has not come back within {_PATIENCE} s. Please report this. The server said: {server.last_words()}"
+    )
 
 
 class _Load:

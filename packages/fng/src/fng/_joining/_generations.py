@@ -279,10 +279,12 @@ class Generations(Generation[Exchange]):
             if old:
                 exchange.follow(old, prepares=not self.is_loading)
             exchange.responders[TOPIC] = self._post.respond
-            for rank in seat.absent:
-                exchange.grid.native.recall_mark(rank, marks[rank])
             # A newcomer starts with its predecessor's, by which it can tell what the job expects of it.
-            exchange.grid.set_marks(~0, marks[self._rank] & ~(_STANDING | DONE) | self._standing)
+            exchange.grid.inherit_marks(_lasting(marks))
+            if old:
+                old.grid.pass_marks_to(exchange.grid, ~DONE)
+            else:
+                exchange.grid.set_marks(_STANDING, self._standing)
             exchange.route_again()
             (service := exchange.service()).__enter__()
         except BaseException:
@@ -301,8 +303,8 @@ class Generations(Generation[Exchange]):
             old, self._current, self._service = self._current, exchange, service
             self._retiring.append(old)
             self._is_announced = not self._is_loading
-            with suppress(FabricError):  # another thread may have set one meanwhile
-                exchange.grid.set_marks(~0, old.grid.marks()[self._rank])
+            with suppress(FabricError):  # a rank may have set one during the change, and then been lost
+                exchange.grid.inherit_marks(_lasting(old.grid.marks()))
 
     def _handle(self, sender: int, message: Any) -> bool:
         if (terms := message.get("terms")) is None:
@@ -457,3 +459,7 @@ class Generations(Generation[Exchange]):
     def _in_thread(self, work: Callable[[], object]) -> None:
         (thread := threading.Thread(target=work, name="fng-keeper", daemon=True)).start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+
+def _lasting(marks: list[int]) -> list[int]:
+    return [mark & ~(_STANDING | DONE) for mark in marks]
