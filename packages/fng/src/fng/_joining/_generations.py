@@ -243,17 +243,17 @@ class Generations(Generation[Exchange]):
     def _take_part(self, change: Change, line: Line | None = None) -> bool:
         """It holds `_changing`, and lets go of it."""
         old, terms, made, is_agreed = self._current, change.terms, None, False
+        told = None  # a newcomer that has the terms
         try:
             if terms["proposer"] != self._rank or change.invite():
                 if line:
                     line.send(terms | {"marks": old.grid.marks()})
+                    told = line
                 change.begin()
                 seat = change_seat(change, self._rank, old.grid.world_size, terms, self.key, change.check)
                 made = self._connect(seat, old.grid.marks(), old)
-            else:
-                line = None
         except Exception as error:
-            log = _logger.warning if line or not isinstance(error, FabricError) else _logger.info
+            log = _logger.warning if told or not isinstance(error, FabricError) else _logger.info
             log("Rank %d could not change the job. %s", self._rank, describe(error))
         try:
             with suppress(FabricError):  # the job has ended for this rank
@@ -263,9 +263,9 @@ class Generations(Generation[Exchange]):
                 self._switch(*made, terms["newcomers"])
             elif made:
                 self._discard(made[0])
-            if line:
+            if told:
                 with suppress(FabricError):
-                    line.send(is_agreed)
+                    told.send(is_agreed)
         finally:
             self._change = None
             self._changing.release()

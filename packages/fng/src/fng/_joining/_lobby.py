@@ -177,7 +177,8 @@ class _Relayed:
         self._line.send({key: value.hex()})
 
     def get(self, key: str) -> bytes | None:
-        while key not in self._values and (message := self._line.poll()) is not None:
+        # What follows the verdict is no value.
+        while key not in self._values and self.verdict is None and (message := self._line.poll()) is not None:
             self.take(message)
         return self._values.get(key)
 
