@@ -1,6 +1,7 @@
 """A service of real processes that a test kills and starts again, while its fronts generate and check every answer."""
 
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import tqdm
 import transformers
 
 import fluidic_expert_fabric as fef
+from fng import Grid
 from fng.local import free_port, job_variables, store_file
 from jobs import PRELOAD
 from tiny_models import prompt_of, tiny_model
@@ -202,7 +204,7 @@ def _work(model, name, prepare, state):
 def _answer_questions(pipe, state, sending):
     while True:
         try:
-            state["stop"] |= pipe.recv() == "stop"
+            state["stop"] |= (question := pipe.recv()) == "stop"
         except (EOFError, OSError):
             os._exit(0)
         status = {name: state[name] for name in ("answers", "waits", "faults")} | {"lost": None, "settled": False}
@@ -221,5 +223,8 @@ def _answer_questions(pipe, state, sending):
             }
             status |= {"files": this.num_fds(), "threads": this.num_threads(), "transports": stats.transports}
             status["exchange"] = type(fabric.exchange)
+        if question == "grids":
+            gc.collect()
+            status["grids"] = sum(type(each) is Grid for each in gc.get_objects())
         with sending:
             pipe.send(status)

@@ -1,5 +1,6 @@
 """`fluidic serve`: the first ranks answer HTTP, and all serve their experts."""
 
+import ctypes
 import json
 import os
 import signal
@@ -19,9 +20,13 @@ from fng.local import LEFT, on_interrupt, report_loss, report_ready
 # In which the other ranks would have said that they are stopping too.
 _NOTICE_SECONDS = 5
 _LOOK_SECONDS = 0.1
+_M_ARENA_MAX = -8
 
 
 def run(arguments: Namespace, seat: Rendezvous) -> None:
+    # Each join brings new threads, and glibc would keep what they have freed in an arena for each.
+    if "MALLOC_ARENA_MAX" not in os.environ and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(_M_ARENA_MAX, 1)
     if seat.rank >= arguments.fronts:
         return _work(load_model(arguments, seat, rejoin=True), arguments)
     port = arguments.http_port and arguments.http_port + int(os.environ.get("LOCAL_RANK", 0))

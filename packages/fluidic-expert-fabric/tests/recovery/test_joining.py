@@ -52,6 +52,7 @@ def test_workers_with_no_files_come_back_in_turn_and_the_copies_follow(folder, s
             until(lambda: is_back_to(first, service), "the copies to go")
             counts.append(service.settle()[0])
         assert len({(each["files"], each["threads"]) for each in counts[1:]}) == 1
+        assert service.ranks[0].ask("grids")["grids"] <= 3, "Old generations are kept."
         assert counts[-1]["waits"] == 0 and counts[-1]["rows"] > counts[0]["rows"] > first[0]["rows"]
         assert counts[-1]["transports"] == ("local", *[transport] * (size - 1))
         service.end()

@@ -203,9 +203,9 @@ class Grid:
             now = self._marks_of(self.rank) & ~mask | value & mask | _WRITTEN
             if now != self.native.mark_of(self.rank):
                 self.native.set_mark(now)
-            if self._heir is not None:
+            if heir := self._heir:
                 with suppress(FabricError):  # it may have been discarded
-                    self._heir[0].set_marks(mask & self._heir[1], value)
+                    heir[0].set_marks(mask & heir[1], value)
 
     def marks(self) -> list[int]:
         """Each rank's word, of 63 bits. It outlasts its rank."""
@@ -243,7 +243,7 @@ class Grid:
         if error is not None:
             self.leave(error)
         self._lost = self.lost
-        native, self._native, self.rdma = self.native, None, None
+        native, self._native, self.rdma, self._heir = self.native, None, None, None
         native.close()
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """`Fabric`: who is in the job, where the experts live, and the calls that move rows. It knows no weights."""
 
+from fluidic_expert_fabric._core._allocator import return_freed_memory
 from fluidic_expert_fabric._core._calls import Batch
 from fluidic_expert_fabric._core._connecting import Options, declining, patience, take_seat
 from fluidic_expert_fabric._core._errors import CheckpointError, RankLost, listed, logger
@@ -31,6 +32,7 @@ __all__ = [
     "logger",
     "patience",
     "require_names",
+    "return_freed_memory",
     "stand_ins",
     "take_seat",
     "unknown_version",

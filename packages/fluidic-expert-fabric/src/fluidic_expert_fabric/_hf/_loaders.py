@@ -1,6 +1,5 @@
 """One rank's steps from its keywords to its part of a model: with the dense weights, or with only experts."""
 
-import ctypes
 import os
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -23,6 +22,7 @@ from fluidic_expert_fabric._core import (
     logger,
     patience,
     require_names,
+    return_freed_memory,
     unknown_version,
 )
 from fluidic_expert_fabric._experts import (
@@ -88,8 +88,7 @@ class _Loader:
         try:
             with explained(self._order.name):
                 loaded = self._load()
-            # glibc would keep what reading has freed, which is up to a gigabyte.
-            getattr(ctypes.CDLL(None), "malloc_trim", id)(0)
+            return_freed_memory()  # up to a gigabyte
             return loaded
         except BaseException as error:
             if self._fabric is not None:

@@ -7,7 +7,7 @@ from random import uniform
 
 import torch
 
-from fluidic_expert_fabric._core import CheckpointError, Fabric, listed, logger, stand_ins
+from fluidic_expert_fabric._core import CheckpointError, Fabric, listed, logger, return_freed_memory, stand_ins
 from fluidic_expert_fabric._recovery._reserves import Fallback, Reserves
 from fng import FabricError, Generations
 from fng.torch import Exchange
@@ -24,6 +24,7 @@ class Healer:
         self._fabric, self._fallback, self._reserves = fabric, fallback, reserves
         self._limit, self._gone = fabric.steward.offer.limit, fabric.group.gone
         self._known: tuple[object, set[int]] = None, set()
+        self._tidied_in = fabric.exchange.grid.id
         self._complaint, self._ended = "", threading.Event()
         self._thread = threading.Thread(target=self._run, name="fluidic-healer", daemon=True)
         self._thread.start()
@@ -66,6 +67,9 @@ class Healer:
         elif whole != wanted and not unwanted:
             self._copy(min(wanted - whole))
             return 0
+        elif self._tidied_in != fabric.exchange.grid.id and self._generations.is_settled:
+            self._tidied_in = fabric.exchange.grid.id
+            return_freed_memory()  # that of the old connections, and of the experts that were sent
         return _LOOK_SECONDS
 
     def _wanted(self, gone: tuple[int, ...]) -> set[int]:
