@@ -59,8 +59,12 @@ bool Job::keeps_bits(int rows, int among) const {
   return std::ranges::all_of(std::array{firsts_.data(), second_}, [&](const Banks* banks) {
     if (!banks) return true;
     const Method& alone = method(*banks, rows);
-    return &alone == &method(*banks, among) && alone.keeps_bits && alone.keeps_bits(rows, banks->inputs) &&
-           alone.keeps_bits(among, banks->inputs);
+    const auto keeps = [&](const Method& each) {
+      return each.keeps_bits && each.keeps_bits(rows, banks->inputs) && each.keeps_bits(among, banks->inputs);
+    };
+    const bool has_second_format = banks->packing.count == 2 && rows <= most_packed_rows(*banks);
+    return &alone == &method(*banks, among) && keeps(alone) &&
+           (!has_second_format || keeps(banks->packing.parts[1].format.method));
   });
 }
 

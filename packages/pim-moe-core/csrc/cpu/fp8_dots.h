@@ -63,7 +63,7 @@ struct Fp8Reader {
 
 struct Fp8Dots {
   static constexpr int kGroup = 128, kStep = 4 * kLanes, kVectors = 2 * kGroup / kStep, kColumns = 4;
-  static constexpr int kRows = kLanes;
+  static constexpr int kRows = kLanes == 16 ? 10 : 8;
   // So that the rounded inputs of one pass stay in L1.
   static constexpr int kMostGroups = 80;
 
@@ -110,6 +110,68 @@ struct Fp8Dots {
     const void* next;  // what follows its last column
   };
 
+  // What to fetch during a column, in a run of `columns`.
+  static PIM_INLINE const uint8_t* ahead_of(const Pass& pass, const uint8_t* start, int column, int columns,
+                                            int64_t stride) {
+    const int ahead_by = 1 + 48 / pass.groups, beyond = column + ahead_by - columns;
+    return beyond < 0 ? start + ahead_by * stride : static_cast<const uint8_t*>(pass.next) + beyond * stride;
+  }
+
+#if defined(__AVX512F__)
+  // Two columns share each load of the inputs, for which there are enough registers here.
+  template <int Rows = kRows>
+  static void add(const Pass& given, const Weights& weights, int64_t depth) {
+    if constexpr (Rows > 1)
+      if (given.rows < Rows) return add<Rows - 1>(given, weights, depth);
+    const Pass pass = given;  // a copy, which no store can change
+    const int half = (weights.columns + 1) / 2;
+    const int64_t stride = weights.stride, to_scales = depth - pass.first * (kGroup - 4);
+    const uint8_t* start = static_cast<const uint8_t*>(weights.at) + pass.first * kGroup;
+    for (int column = 0; column < half; ++column, start += stride) {
+      const int spacing = column + half < weights.columns ? half : 0;
+      const uint8_t* ahead = ahead_of(pass, start, column, half, stride);
+      for (const uint8_t* scales : {ahead + to_scales, ahead + half * stride + to_scales})
+        __builtin_prefetch(scales), __builtin_prefetch(scales + 4 * pass.groups);
+      Vec totals[Rows][2] = {};
+      for (int group = 0; group < pass.groups; ++group) {
+        Ints codes[2][kVectors];
+        Vec scales[2];
+        PIM_UNROLL
+        for (int side = 0; side < 2; ++side) {
+          const uint8_t* row = start + side * spacing * stride;
+          fetch(ahead + side * half * stride + group * kGroup, kGroup);
+          scales[side] = splat(load<float>(row + to_scales + 4 * group));
+          PIM_UNROLL
+          for (int i = 0; i < kVectors; i += 2) {
+            Fp8Reader reader;
+            reader.read(0, 1, row + group * kGroup + i * kStep / 2);
+            codes[side][i] = reader.weights[0], codes[side][i + 1] = reader.weights[1];
+          }
+        }
+        PIM_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          Ints sums[2] = {};
+          PIM_UNROLL
+          for (int i = 0; i < kVectors; ++i) {
+            Ints inputs = pass.inputs[group * pass.stride + row].codes[i];
+            keep_in_register(inputs);
+            for (int side = 0; side < 2; ++side) sums[side] = add_products(sums[side], codes[side][i], inputs);
+          }
+          const Vec scale = broadcast(pass.scales + group * pass.stride + row);
+          for (int side = 0; side < 2; ++side)
+            keep_in_register(totals[row][side] += to_float((Bits)sums[side]) * (scales[side] * scale));
+        }
+      }
+      PIM_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        float sums[4], *out = pass.out + row * kTileColumns + column;
+        store_sums(sums, totals[row][0], totals[row][1], totals[row][0], totals[row][1]);
+        const float second = (pass.first ? out[spacing] : 0) + sums[1];
+        *out = (pass.first ? *out : 0) + sums[0], out[spacing] = second;
+      }
+    }
+  }
+#else
   // Adds one group of one column. The reader holds its first weights, and ends with those at `next`.
   template <int Rows>
   static PIM_INLINE void add_group(Vec (&totals)[Rows], const Inputs* inputs, const float* factors, Fp8Reader& reader,
@@ -135,16 +197,13 @@ struct Fp8Dots {
     if constexpr (Rows > 1)
       if (given.rows < Rows) return add<Rows - 1>(given, weights, depth);
     const Pass pass = given;  // a copy, which no store can change
-    const int ahead_by = 1 + 48 / pass.groups;
     const int64_t stride = weights.stride, to_scales = depth - pass.first * (kGroup - 4);
     const uint8_t* start = static_cast<const uint8_t*>(weights.at) + pass.first * kGroup;
     Vec totals[kColumns][Rows] = {};
     Fp8Reader reader;
     reader.read(0, 1, start);
     for (int column = 0; column < weights.columns; ++column, start += stride) {
-      const int beyond = column + ahead_by - weights.columns;
-      const uint8_t* ahead =
-          beyond < 0 ? start + ahead_by * stride : static_cast<const uint8_t*>(pass.next) + beyond * stride;
+      const uint8_t* ahead = ahead_of(pass, start, column, weights.columns, stride);
       __builtin_prefetch(ahead + to_scales), __builtin_prefetch(ahead + to_scales + 4 * pass.groups);
       const uint8_t* next_column = column + 1 < weights.columns ? start + stride : start;
       for (int group = 0; group < pass.groups; ++group) {
@@ -169,6 +228,7 @@ struct Fp8Dots {
       }
     }
   }
+#endif
 
   static void multiply(float* tile, Packed block, Weights weights, float*) {
     const int passes = (block.rows + kRows - 1) / kRows, groups = block.depth / kGroup;

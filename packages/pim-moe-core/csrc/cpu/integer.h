@@ -2,6 +2,7 @@
 #pragma once
 
 #include "along.h"
+#include "few_rows.h"
 #include "rounded.h"
 #include "unpack.h"
 
@@ -189,7 +190,19 @@ int multiply_one_row(float* tile, Packed block, Weights weights, [[maybe_unused]
 }
 
 template <class F>
+constexpr bool kHasSpans = requires { Spans<F>::read(nullptr); };
+
+template <class F>
+bool keeps_bits(int rows, int64_t depth) {
+  if constexpr (kHasSpans<F>)
+    if (const int most = FewRows<F>::most_rows(depth)) return rows <= most;
+  return rows > 1;
+}
+
+template <class F>
 void multiply_integers(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
+  if constexpr (kHasSpans<F>)
+    if (block.rows <= FewRows<F>::most_rows(block.depth)) return FewRows<F>::multiply(tile, block, weights, work);
   const int whole = block.rows == 1 ? multiply_one_row<F>(tile, block, weights, work) : 0;
   weights.at = static_cast<const uint8_t*>(weights.at) + whole * weights.stride, weights.columns -= whole;
   Integers<F::kGroup, kRunOf<F>, F::kZero == 0>::multiply(format, tile + whole, block, weights, work);

@@ -28,7 +28,7 @@ Format integers([[maybe_unused]] DType dtype) {
   format.most_rows = kBlockRows;
   format.method = {1, tile_stride, rounded_words, rounding<kRoomOf<F>>(dtype),
                    [](auto... given) { multiply_integers<F>(kFormat, given...); }};
-  format.method.keeps_bits = [](int rows, int64_t) { return rows > 1; };
+  format.method.keeps_bits = keeps_bits<F>;
   format.shared_pack = rounding<kHasVnni ? kAny : kLeastRoom>(dtype);
 #endif
   return format;

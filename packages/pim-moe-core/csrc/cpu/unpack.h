@@ -2,6 +2,8 @@
 // each lane. The blocks' words are transposed as they are read, so that a format needs no code for any one CPU.
 #pragma once
 
+#include <type_traits>
+
 #include "../kernels.h"
 #include "formats.h"
 #include "integer_ops.h"
@@ -29,14 +31,49 @@ PIM_INLINE Bits times(Bits bits, uint32_t factor) {
   return bits * factor;
 }
 
+#if defined(__AVX512F__)
+using Shorts = uint16_t __attribute__((vector_size(64)));
+
+// A permutation chooses among 64 entries, and each higher bit of an index between two results.
+template <int Entries>
+PIM_INLINE Shorts look_up(const uint16_t* table, Shorts indices) {
+  if constexpr (Entries == 64)
+    return (Shorts)_mm512_permutex2var_epi16(load<Native>(table), (Native)indices, load<Native>(table + 32));
+  else
+    return (Shorts)_mm512_mask_blend_epi16(
+        _mm512_test_epi16_mask((Native)indices, (Native)(Shorts{} + uint16_t{Entries / 2})),
+        (Native)look_up<Entries / 2>(table, indices), (Native)look_up<Entries / 2>(table + Entries / 2, indices));
+}
+
+// Two vectors of patterns at once, from the folded grid.
+template <int Count, int Entries, int Weights>
+struct Permuted {
+  const uint16_t* folded;
+  Bits pairs[Count / 2];
+
+  PIM_INLINE explicit Permuted(const uint32_t* grid) : folded(reinterpret_cast<const uint16_t*>(grid + Entries)) {}
+
+  PIM_INLINE void ask(int i, Bits index) {
+    pairs[i / 2] = i % 2 ? (Bits)look_up<Entries>(folded, (Shorts)(pairs[i / 2] | index << 16)) : index;
+  }
+
+  PIM_INLINE Bits operator[](int i) const {
+    constexpr uint32_t kFold = Weights == 8 ? 14 : 12, kSizes = Weights == 8 ? 0x33333333 : 0x0F0F0F0F;
+    const Bits both = pairs[i / 2], lower = i % 2 ? both >> 16 : both,
+               upper = i % 2 ? both >> (16 - kFold) : both << kFold;
+    return ((lower & 0xFFFF) | (upper & 0xFFFF0000)) & kSizes;
+  }
+};
+#endif
+
 // The indices all go to memory first, so that no load waits for the vector that names it. The CPU's own gather is
 // slower on AMD, and on Intel since the fix for Downfall.
 template <int Count>
-struct Patterns {
+struct Loaded {
   const uint32_t* grid;
   Bits indices[Count];
 
-  PIM_INLINE explicit Patterns(const uint32_t* table) : grid(table) {}
+  PIM_INLINE explicit Loaded(const uint32_t* table) : grid(table) {}
 
   PIM_INLINE void ask(int i, Bits index) {
     indices[i] = index;
@@ -69,6 +106,13 @@ struct Patterns {
 #endif
   }
 };
+
+template <int Count, int Entries, int Weights>
+#if defined(__AVX512F__)
+using Patterns = std::conditional_t<Entries <= 1024, Permuted<Count, Entries, Weights>, Loaded<Count>>;
+#else
+using Patterns = Loaded<Count>;
+#endif
 
 // 16 bytes from each of some evenly spaced addresses, of which these are the first two.
 PIM_INLINE Bits side_by_side(const uint8_t* at, [[maybe_unused]] const uint8_t* next) {
@@ -110,6 +154,16 @@ PIM_INLINE Bits byte_of(Bits word, int number) {
   if (number == 1 || number == 2) return (Bits)PIM_X86(shuffle_epi8, (Native)word, (Native)picks);
 #endif
   return number == 3 ? word >> 24 : word >> 8 * number & 255;
+}
+
+PIM_INLINE Bits every_byte(Bits word, int number) {
+#if defined(__AVX2__)
+  Bits picks;
+  for (int i = 0; i < kLanes; ++i) picks[i] = 0x01010101 * (i % 4 * 4 + number);
+  return (Bits)PIM_X86(shuffle_epi8, (Native)word, (Native)picks);
+#else
+  return times(byte_of(word, number), 0x01010101);
+#endif
 }
 
 PIM_INLINE Bits byte_at_top(Bits word, int number) {
@@ -197,7 +251,7 @@ struct Fetching {
 
   // For one input row, whose runs of `spacing` rows are each read from end to end. Before their row number `row`.
   static PIM_INLINE Fetching along(const Weights& weights, int row, int spacing) {
-    constexpr int kLead = Runs < 8 ? 4096 / Runs : 512;
+    constexpr int kLead = Runs < 8 ? 512 * kLanes / Runs : 512;
     const int64_t apart = spacing * weights.stride, lead = row * weights.stride + kLead;
     if (row + 1 < spacing && lead + weights.stride / 2 < apart)
       return {static_cast<const char*>(weights.at) + lead, apart};
@@ -217,8 +271,8 @@ struct Fetching {
   static constexpr int share_of(int block_bytes) { return block_bytes * kLanes / 2 / kRuns; }
 };
 
-// Several rows wait for arithmetic more than for memory, and more runs would cost them registers.
-using Lookahead = Fetching<2>;
+// Several rows wait for arithmetic more than for memory, and on AVX2 more runs would cost them registers.
+using Lookahead = std::conditional_t<kLanes == 16, Fetching<4, 3>, Fetching<2>>;
 
 // Calls `body` with the reader of each piece of some blocks, the piece's number, and its first weight. Meanwhile it
 // fetches `shares` times the half that is due.

@@ -64,4 +64,7 @@ def grid_of(name: str) -> Any:
     kind = getattr(require("gguf.quants", needed_by=name, install="gguf"), name.upper())
     kind.init_grid()
     numbers = numpy.searchsorted(kind.grid_map, kind.grid[0, 0]).astype(numpy.uint8)
-    return (numbers[:, :4] | numbers[:, 4:] << 4 if numbers.shape[1] == 8 else numbers).view(numpy.int32)[:, 0]
+    has_eight = numbers.shape[1] == 8
+    words = (numbers[:, :4] | numbers[:, 4:] << 4 if has_eight else numbers).view(numpy.int32)[:, 0]
+    folded = (words | words >> 16 << (2 if has_eight else 4)).astype(numpy.uint16)
+    return numpy.concatenate([words, folded.view(numpy.int32)])

@@ -7,8 +7,9 @@
 // lane. The includer defines PIM_INLINE, PIM_UNROLL, the word `Bits`, its float `Vec`, a `Quad` of four words, and:
 //   half(bits), as_float(bits), to_float(bits)   from a low fp16, from the very bits, and from a signed integer
 //   byte_of(bits, number), times(bits, factor)   one of its bytes, and a product
+//   every_byte(bits, number)                     that byte in all four places
 //   byte_at_top(bits, number)                    that byte as the highest, over zeros, so that it keeps its sign
-//   Patterns<N>(grid)                            N words of a table, each named by `ask(i, index)`, then read as [i]
+//   Patterns<N, entries, weights>(grid)          N words of a table, named in turn by `ask(i, index)`, then read as [i]
 //   levels(nibbles, a, b, c, d)                  each byte replaced by that byte of four words
 // `in.quad(offset)` and `in.word(offset)` read at a byte offset, and `in.grid` is the format's table of patterns.
 // `out.codes(i, bits)` takes weights 4i to 4i + 3, and `out.scale(group, scale[, min])`, before them, a group's

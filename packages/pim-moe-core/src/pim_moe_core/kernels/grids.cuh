@@ -1,7 +1,8 @@
 // The IQ3, IQ2 and IQ1 formats, in the terms of blocks.cuh, which must be included first.
 //
 // They name patterns of 4 or 8 weights in a grid. A pattern's word has the number of each weight's size in a nibble:
-// the low ones for the first four weights.
+// the low ones for the first four weights. The words are followed by the same ones folded into 16 bits each, with the
+// upper half in the lower one's unused bits.
 #pragma once
 
 // The second half of these levels are the sizes' negatives.
@@ -29,6 +30,9 @@ PIM_INLINE Bits signs_of_pattern(Bits seven) {
   return signs | (times(signs, 0x11111111) & 0x80000000);
 }
 
+// The same from one byte of eight signs, with anything in the other bits. Each sum carries a sign up to its place.
+PIM_INLINE Bits signs_from_byte(Bits word, int number) { return (every_byte(word, number) & 0x88442211) + 0x00446677; }
+
 template <class Out>
 PIM_INLINE void eight_signed(Out& out, int first, Bits pattern) {
   out.codes(first, Sizes2::of(of_bytes(pattern, 0, 4)));
@@ -42,7 +46,7 @@ struct IQ2_XXS : Layout<256, 66, 32, 43, 86, 4> {
   static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec unit = half(in.word(0)) * 0.125f;
     const Quad two = in.quad(2 + 16 * piece);
-    Patterns<8> patterns(in.grid);
+    Patterns<8, 256, 8> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 8; ++i) patterns.ask(i, field(two.at[i / 4 * 2], i % 4 * 8, 8));
     PIM_UNROLL
@@ -62,7 +66,7 @@ struct IQ2_XS : Layout<256, 74, 16, 43, 86, 4> {
     const Vec unit = half(in.word(0)) * 0.125f;
     const Bits scales = in.quad(52 + 2 * piece).at[3] >> 16;
     const Quad eight = in.quad(2 + 16 * piece);
-    Patterns<8> patterns(in.grid);
+    Patterns<8, 512, 8> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 8; ++i) patterns.ask(i, field(eight.at[i / 2], i % 2 * 16, 9));
     PIM_UNROLL
@@ -81,14 +85,13 @@ struct IQ2_S : Layout<256, 82, 16, 43, 86, 2> {
   static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec unit = half(in.word(0)) * 0.125f;
     const Quad low = in.quad(2 + 16 * piece), signs = in.quad(34 + 16 * piece), tail = in.quad(62 + 4 * piece);
-    Patterns<16> patterns(in.grid);
+    Patterns<16, 1024, 8> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(tail.at[1], 2 * i, 2) << 8);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) {
       if (i % 2 == 0) out.scale(i / 2, odd_multiple(unit, field(tail.at[3], 2 * i, 4)));
-      eight_signed(out, 2 * i,
-                   patterns[i] | spread(signs.at[i / 4], i % 4 * 8, 3) | spread(signs.at[i / 4], i % 4 * 8 + 4, 7));
+      eight_signed(out, 2 * i, patterns[i] | (signs_from_byte(signs.at[i / 4], i % 4) & 0x88888888));
     }
   }
 };
@@ -98,7 +101,7 @@ struct IQ3_XXS : Layout<256, 98, 32, 62, 124, 4> {
   static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec unit = half(in.word(0)) * 0.25f;
     const Quad indices = in.quad(2 + 16 * piece), rests = in.quad(58 + 8 * piece);
-    Patterns<16> patterns(in.grid);
+    Patterns<16, 256, 4> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) patterns.ask(i, field(indices.at[i / 4], i % 4 * 8, 8));
     PIM_UNROLL
@@ -107,7 +110,8 @@ struct IQ3_XXS : Layout<256, 98, 32, 62, 124, 4> {
       out.scale(group, odd_multiple(unit, rest >> 28));
       PIM_UNROLL
       for (int i = 0; i < 8; ++i)
-        out.codes(8 * group + i, Sizes3::of(patterns[8 * group + i] | spread(signs, 4 * i, 3)));
+        out.codes(8 * group + i,
+                  Sizes3::of(patterns[8 * group + i] | moved(signs_from_byte(signs, i / 2), i % 2 * 4 + 3, 1, 3)));
     }
   }
 };
@@ -118,14 +122,15 @@ struct IQ3_S : Layout<256, 110, 32, 15, 30, 4> {
     const Vec d = half(in.word(0));
     const Quad low = in.quad(2 + 16 * piece), signs = in.quad(66 + 8 * piece);
     const Bits high = in.quad(66 + 2 * piece).at[0], scales = in.quad(91 + piece).at[3] >> 24;
-    Patterns<16> patterns(in.grid);
+    Patterns<16, 512, 4> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i)
       patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | ((i < 8 ? high << (8 - i) : high >> (i - 8)) & 256));
     PIM_UNROLL
     for (int i = 0; i < 16; ++i) {
       if (i % 8 == 0) out.scale(i / 8, odd_multiple(d, field(scales, i / 2, 4)));
-      out.codes(i, OddSizes::of(patterns[i] | spread(signs.at[2 + i / 8], i % 8 * 4, 3)));
+      out.codes(
+          i, OddSizes::of(patterns[i] | moved(signs_from_byte(signs.at[2 + i / 8], i % 8 / 2), i % 2 * 4 + 3, 1, 3)));
     }
   }
 };
@@ -136,7 +141,7 @@ struct IQ1_S : Layout<256, 50, 32, 0, 2, 2> {
   static PIM_INLINE void unpack(const In& in, Out& out, int piece) {
     const Vec d = half(in.word(0));
     const Quad low = in.quad(2 + 16 * piece), rests = in.quad(26 + 8 * piece);
-    Patterns<16> patterns(in.grid);
+    Patterns<16, 2048, 8> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i)
       patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(rests.at[2 + i / 8], i / 4 % 2 * 16 + i % 4 * 3, 3)
@@ -164,7 +169,7 @@ struct IQ1_M : Layout<256, 56, 16, 9, 18, 2> {
     const Quad tail = in.quad(40), low = in.quad(16 * piece), high = in.quad(32 + 8 * piece);
     const Bits first = tail.at[2], last = tail.at[3], scales = piece ? last : first;
     const Vec unit = half(field(first, 12, 4) | first >> 28 << 4 | field(last, 12, 4) << 8 | last >> 28 << 12) * 0.125f;
-    Patterns<16> patterns(in.grid);
+    Patterns<16, 2048, 8> patterns(in.grid);
     PIM_UNROLL
     for (int i = 0; i < 16; ++i)
       patterns.ask(i, field(low.at[i / 4], i % 4 * 8, 8) | field(high.at[i / 8], i % 8 * 4, 3) << 8);

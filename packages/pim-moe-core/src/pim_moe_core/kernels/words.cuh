@@ -20,9 +20,10 @@ PIM_INLINE Vec as_float(Bits bits) { return __uint_as_float(bits); }
 PIM_INLINE Vec to_float(Bits bits) { return int(bits); }
 PIM_INLINE Bits byte_of(Bits bits, int number) { return bits >> 8 * number & 255; }
 PIM_INLINE Bits byte_at_top(Bits word, int number) { return word << (24 - 8 * number) & 0xFF000000; }
+PIM_INLINE Bits every_byte(Bits word, int number) { return __byte_perm(word, 0, 0x1111 * number); }
 PIM_INLINE Bits times(Bits bits, Bits factor) { return bits * factor; }
 
-template <int Count>
+template <int Count, int Entries, int Weights>
 struct Patterns {
   const Bits* grid;
   Bits found[Count];

@@ -57,6 +57,13 @@ inline __m512i broadcast_four(__m512i others, int mask, __m128i four) {
   return (__m512i)result;
 }
 
+inline __m512i choose_shorts(__m512i low, __m512i indices, __m512i high) {
+  __v32hi result;
+  for (int i = 0; i < 32; ++i)
+    result[i] = ((__v32hi)(((__v32hi)indices)[i] & 32 ? high : low))[((__v32hi)indices)[i] & 31];
+  return (__m512i)result;
+}
+
 inline __m512 joined(__m256 low, __m256 high) {
   __m512 whole;
   for (int i = 0; i < 8; ++i) whole[i] = low[i], whole[8 + i] = high[i];
@@ -115,6 +122,7 @@ inline __m256i to_bf16(__m512 values) {
 
 #undef _mm512_maskz_cvtps_ph
 #undef _mm512_insertf32x8
+#undef _mm512_mask_blend_epi16
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stream_loadd
@@ -143,6 +151,9 @@ inline __m256i to_bf16(__m512 values) {
 #define _mm512_dpwssd_epi32(sums, a, b) ((__v16si)(sums) + (__v16si)_mm512_madd_epi16(a, b))
 #define _mm512_castps256_ps512(low) (low)
 #define _mm512_insertf32x8(low, high, position) emulated::joined(low, high)
+#define _mm512_permutex2var_epi16 emulated::choose_shorts
+#define _mm512_test_epi16_mask(a, b) (((__v32hi)(a) & (__v32hi)(b)) != 0)
+#define _mm512_mask_blend_epi16(mask, a, b) ((mask) ? (__v32hi)(b) : (__v32hi)(a))
 #define _mm512_dpbusd_epi32 emulated::dpbusd
 #define _mm512_mask_broadcast_i32x4 emulated::broadcast_four
 #define _mm512_maskz_broadcast_i32x4(mask, four) emulated::broadcast_four(__m512i{}, mask, four)
