@@ -9,6 +9,25 @@
 namespace pim {
 namespace {
 
+#if defined(__AVX512F__)
+// 32 weights: each mantissa times its signed power of two, both from tables. A mantissa is one too large and the two
+// largest powers are one too small, since 2^15 does not fit. The product's rounding takes all that out again.
+PIM_INLINE Ints fp8_weights(const uint8_t* from) {
+  static constexpr auto kTables = [] {
+    struct {
+      int16_t mantissas[32], powers[32];
+    } tables{};
+    for (int i = 0; i < 32; ++i) {
+      const int exponent = i % 16, power = exponent ? (1 << exponent) - (exponent >= 14) : 0;
+      tables.mantissas[i] = ((8 + i % 8) << 11) + 1, tables.powers[i] = i < 16 ? power : -power;
+    }
+    return tables;
+  }();
+  const auto codes = (Shorts)_mm512_maskz_cvtepi8_epi16(~0u, load<__m256i>(from));
+  return PIM_X86(mulhrs_epi16, _mm512_maskz_permutexvar_epi16(~0u, (Native)codes, load<Native>(kTables.mantissas)),
+                 _mm512_maskz_permutexvar_epi16(~0u, (Native)(codes >> 3), load<Native>(kTables.powers)));
+}
+#else
 // Makes two vectors of weights from one of codes: each mantissa times its power of two. Both are negated, since only
 // then the largest power fits. The stages go between the products of the weights before. In one run, they would keep
 // the CPU's queue full of products that wait for them.
@@ -28,12 +47,8 @@ struct Fp8Reader {
         keep_in_register(bytes = load<Bits>(from));
         return keep_in_register(exponents = of_bytes(bytes, 3, 4));
       case 1:
-#if defined(__AVX512F__)
-        mantissas = levels((bytes & kOnes * 7) | moved(bytes, 7, 1, 3), 0xA8B0B8C0, 0x889098A0, 0x58504840, 0x78706860);
-#else
         mantissas = levels(bytes & kOnes * 7, 0xA8B0B8C0, 0x889098A0, 0, 0);
         mantissas = (Bits)PIM_X86(sign_epi8, (Native)mantissas, (Native)bytes);
-#endif
         return keep_in_register(mantissas);
       case 2:
         return keep_in_register(low = levels(exponents, 0xF8FCFE00, 0x80C0E0F0, 0, 0));
@@ -60,12 +75,13 @@ struct Fp8Reader {
       if (number * parts / kStages == part) stage(number, from);
   }
 };
+#endif
 
 struct Fp8Dots {
   static constexpr int kGroup = 128, kStep = 4 * kLanes, kVectors = 2 * kGroup / kStep, kColumns = 4;
-  static constexpr int kRows = kLanes == 16 ? 10 : 8;
+  static constexpr int kRows = kLanes == 16 ? 12 : 8;
   // So that the rounded inputs of one pass stay in L1.
-  static constexpr int kMostGroups = 80;
+  static constexpr int kMostGroups = kLanes == 16 ? 96 : 80;
 
   // One group of one row, in the order in which the reader gives the weights.
   struct Inputs {
@@ -74,7 +90,7 @@ struct Fp8Dots {
 
   // A block holds its rows as stream.h packs them, then as inputs [groups, rows], and then those inputs' scales.
   static int64_t packed_words(int rows, int64_t depth) {
-    return round_up(rows * (depth + depth / 2 + depth / kGroup) + kRows, 16);
+    return round_up(rows * (depth + depth / 2 + depth / kGroup) + kLanes, 16);
   }
   static Inputs* inputs_of(Packed block) { return reinterpret_cast<Inputs*>(block.words + block.rows * block.depth); }
   static float* scales_of(Packed block) { return block.words + block.rows * block.depth * 3 / 2; }
@@ -87,14 +103,16 @@ struct Fp8Dots {
         const float* values = block.words + row * block.depth + k;
         const __m256 largest = largest_size<kGroup>(values);
         const __m256 inverse = 4095.f / _mm256_max_ps(largest, _mm256_set1_ps(0x1p-110f));
+        // The halves of a pack lie 16 inputs apart for the reader of AVX2, and otherwise side by side.
+        constexpr int kApart = kLanes == 16 ? 8 : 16;
         const auto eight = [&](int i) {
-          return _mm256_cvtps_epi32(_mm256_loadu2_m128(values + i + 16, values + i) * inverse);
+          return _mm256_cvtps_epi32(_mm256_loadu2_m128(values + i + kApart, values + i) * inverse);
         };
         PIM_UNROLL
-        for (int i = 0; i < kGroup; i += 32)
-          for (int half = 0; half < 2; ++half)
-            store(codes + i / kStep * 2 * kStep + half * kStep + i % kStep,
-                  _mm256_packs_epi32(eight(i + 8 * half), eight(i + 8 * half + 4)));
+        for (int i = 0; i < kGroup; i += 16) {
+          const int first = kLanes == 16 ? i : i - i % 32 / 2;
+          store(codes + 2 * i, _mm256_packs_epi32(eight(first), eight(first + 4)));
+        }
         *scales++ = largest[0] * (1.f / 4095 / 64);
       }
     store(scales, Vec{});  // they are read in whole vectors
@@ -135,39 +153,41 @@ struct Fp8Dots {
       Vec totals[Rows][2] = {};
       for (int group = 0; group < pass.groups; ++group) {
         Ints codes[2][kVectors];
-        Vec scales[2];
+        float factors[2][kLanes];
         PIM_UNROLL
         for (int side = 0; side < 2; ++side) {
           const uint8_t* row = start + side * spacing * stride;
           fetch(ahead + side * half * stride + group * kGroup, kGroup);
-          scales[side] = splat(load<float>(row + to_scales + 4 * group));
+          store(factors[side], load(pass.scales + group * pass.stride) * load<float>(row + to_scales + 4 * group));
           PIM_UNROLL
-          for (int i = 0; i < kVectors; i += 2) {
-            Fp8Reader reader;
-            reader.read(0, 1, row + group * kGroup + i * kStep / 2);
-            codes[side][i] = reader.weights[0], codes[side][i + 1] = reader.weights[1];
-          }
+          for (int i = 0; i < kVectors; ++i) codes[side][i] = fp8_weights(row + group * kGroup + 32 * i);
         }
+        asm volatile("" : "+m"(factors));  // since a load broadcasts them for nothing
         PIM_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          Ints sums[2] = {};
+          Ints sums[2];
           PIM_UNROLL
           for (int i = 0; i < kVectors; ++i) {
             Ints inputs = pass.inputs[group * pass.stride + row].codes[i];
             keep_in_register(inputs);
-            for (int side = 0; side < 2; ++side) sums[side] = add_products(sums[side], codes[side][i], inputs);
+            for (int side = 0; side < 2; ++side)
+              sums[side] = i ? add_products(sums[side], codes[side][i], inputs)
+                             : PIM_X86(madd_epi16, (Native)codes[side][i], (Native)inputs);
           }
-          const Vec scale = broadcast(pass.scales + group * pass.stride + row);
           for (int side = 0; side < 2; ++side)
-            keep_in_register(totals[row][side] += to_float((Bits)sums[side]) * (scales[side] * scale));
+            keep_in_register(totals[row][side] += to_float((Bits)sums[side]) * broadcast(factors[side] + row));
         }
       }
       PIM_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        float sums[4], *out = pass.out + row * kTileColumns + column;
-        store_sums(sums, totals[row][0], totals[row][1], totals[row][0], totals[row][1]);
-        const float second = (pass.first ? out[spacing] : 0) + sums[1];
-        *out = (pass.first ? *out : 0) + sums[0], out[spacing] = second;
+      for (int row = 0; row < Rows; row += 2) {
+        const int next = row + 1 < Rows ? row + 1 : row;
+        float sums[4];
+        store_sums(sums, totals[row][0], totals[row][1], totals[next][0], totals[next][1]);
+        PIM_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          float& out = pass.out[(row + i / 2) * kTileColumns + column + i % 2 * spacing];
+          if (row + i / 2 < Rows && (spacing || i % 2 == 0)) out = (pass.first ? out : 0) + sums[i];
+        }
       }
     }
   }

@@ -152,7 +152,9 @@ def test_gate_and_up_may_differ_in_format(formats, gate, dtype, path):
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.sampled_from(EVERY_FORMAT), st.integers(0, 40), st.integers(1, 300), st.integers(1, 300), st.integers(1, 4))
 def test_any_shape(format, tokens, hidden, width, experts):
-    assert_layer_matches([format] * 3, (tokens, hidden, width, experts, 2), torch.float32)
+    # A gradient of one value may cancel to near 0, and still carry the rounding of its terms.
+    least_scale = 0.01 * (tokens * hidden == 1)
+    assert_layer_matches([format] * 3, (tokens, hidden, width, experts, 2), torch.float32, least_scale=least_scale)
     assert_product_is_exact(format, [tokens, 1], width, hidden)
 
 

@@ -10,7 +10,7 @@ import torch
 from layers import random_layer, transposed
 from packed_layers import EVERY_LOOP, random_packed
 from pim_moe_core import cpu_paths, use_cpu_path
-from pim_moe_core.torch import ClampedSwiGLU, PreparedLayer, moe
+from pim_moe_core.torch import ClampedSwiGLU, Packed, PreparedLayer, moe
 
 
 def run(handler, x, ids, weights, ends):
@@ -23,12 +23,15 @@ def run(handler, x, ids, weights, ends):
 @pytest.mark.quick
 @pytest.mark.parametrize("path", cpu_paths())
 @pytest.mark.parametrize(
-    "kind", [torch.bfloat16, torch.float32, torch.float16, "transposed", "iq4_xs", *EVERY_LOOP], ids=str
+    "kind", [torch.bfloat16, torch.float32, torch.float16, "transposed", "iq4_xs", "joined", *EVERY_LOOP], ids=str
 )
 def test_batches_that_share_a_call_get_the_bits_that_they_get_alone(kind, path):
     dtype, draw = kind if isinstance(kind, torch.dtype) else torch.bfloat16, random.Random(0)
     x, ids, weights, *stacks = random_layer(200, 512, 256, 4, 2, dtype)
-    if isinstance(kind, str):
+    if kind == "joined":  # of formats whose loops change at different numbers of rows
+        gate_up = Packed.joined(*(random_packed(format, 4, 256, 512)[0] for format in ("q6_k", "q4_k")))
+        stacks = [gate_up, random_packed("q6_k", 4, 512, 256)[0]]
+    elif isinstance(kind, str):
         stacks = [transposed(each) if kind == "transposed" else random_packed(kind, *each.shape)[0] for each in stacks]
     bias, gate = torch.randn(4, 512).to(dtype), ClampedSwiGLU(2.0)
     with use_cpu_path(path):

@@ -146,12 +146,11 @@ inline __m256i to_bf16(__m512 values) {
 #define _mm512_maddubs_epi16(...) IN_HALVES(maddubs_epi16, __VA_ARGS__)
 #define _mm512_shuffle_epi8(...) IN_HALVES(shuffle_epi8, __VA_ARGS__)
 #define _mm512_mulhrs_epi16(...) IN_HALVES(mulhrs_epi16, __VA_ARGS__)
-#define _mm512_unpacklo_epi8(...) IN_HALVES(unpacklo_epi8, __VA_ARGS__)
-#define _mm512_unpackhi_epi8(...) IN_HALVES(unpackhi_epi8, __VA_ARGS__)
 #define _mm512_dpwssd_epi32(sums, a, b) ((__v16si)(sums) + (__v16si)_mm512_madd_epi16(a, b))
 #define _mm512_castps256_ps512(low) (low)
 #define _mm512_insertf32x8(low, high, position) emulated::joined(low, high)
 #define _mm512_permutex2var_epi16 emulated::choose_shorts
+#define _mm512_maskz_permutexvar_epi16(mask, indices, table) emulated::choose_shorts(table, indices, table)
 #define _mm512_test_epi16_mask(a, b) (((__v32hi)(a) & (__v32hi)(b)) != 0)
 #define _mm512_mask_blend_epi16(mask, a, b) ((mask) ? (__v32hi)(b) : (__v32hi)(a))
 #define _mm512_dpbusd_epi32 emulated::dpbusd
