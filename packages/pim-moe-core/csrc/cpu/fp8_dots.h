@@ -131,7 +131,7 @@ struct Fp8Dots {
   // What to fetch during a column, in a run of `columns`.
   static PIM_INLINE const uint8_t* ahead_of(const Pass& pass, const uint8_t* start, int column, int columns,
                                             int64_t stride) {
-    const int ahead_by = 1 + 48 / pass.groups, beyond = column + ahead_by - columns;
+    const int ahead_by = 1 + (kLanes == 16 ? 24 : 48) / pass.groups, beyond = column + ahead_by - columns;
     return beyond < 0 ? start + ahead_by * stride : static_cast<const uint8_t*>(pass.next) + beyond * stride;
   }
 
@@ -148,8 +148,10 @@ struct Fp8Dots {
     for (int column = 0; column < half; ++column, start += stride) {
       const int spacing = column + half < weights.columns ? half : 0;
       const uint8_t* ahead = ahead_of(pass, start, column, half, stride);
-      for (const uint8_t* scales : {ahead + to_scales, ahead + half * stride + to_scales})
+      for (int side = 0; side < 2; ++side) {
+        const uint8_t* scales = ahead + side * half * stride + to_scales;
         __builtin_prefetch(scales), __builtin_prefetch(scales + 4 * pass.groups);
+      }
       Vec totals[Rows][2] = {};
       for (int group = 0; group < pass.groups; ++group) {
         Ints codes[2][kVectors];
@@ -157,7 +159,8 @@ struct Fp8Dots {
         PIM_UNROLL
         for (int side = 0; side < 2; ++side) {
           const uint8_t* row = start + side * spacing * stride;
-          fetch(ahead + side * half * stride + group * kGroup, kGroup);
+          for (int line = 0; line < kGroup; line += 64)
+            __builtin_prefetch(ahead + side * half * stride + group * kGroup + line);
           store(factors[side], load(pass.scales + group * pass.stride) * load<float>(row + to_scales + 4 * group));
           PIM_UNROLL
           for (int i = 0; i < kVectors; ++i) codes[side][i] = fp8_weights(row + group * kGroup + 32 * i);
