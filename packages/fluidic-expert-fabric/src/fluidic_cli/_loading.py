@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 from huggingface_hub.utils import enable_progress_bars
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 import fluidic_expert_fabric as fef
 from fluidic_cli._arguments import LASTING, is_started_alone, job_options, memory_options, model_options
