@@ -188,7 +188,7 @@ class _Loader:
 
 
 class DenseLoader(_Loader):
-    _name: str
+    _checked_name: str
     _outline: Outline
     _choices: dict[str, Choice]
 
@@ -197,7 +197,7 @@ class DenseLoader(_Loader):
         self._adapter: tuple[str, str] | None = None  # the folder and the name of one that lies beside the model
         with declining(seat):
             with explained(order.name), self._busy():
-                self._name = name = checked_name(order.name)
+                self._checked_name = name = checked_name(order.name)
                 # A GGUF file is fetched whole for its outline, so a refusal for lack of memory comes first.
                 is_late = "gguf_file" in order.keywords
                 outline = None if is_late else outline_of(name, order.auto_class, order.keywords)
@@ -236,7 +236,7 @@ class DenseLoader(_Loader):
         if report.mismatched_keys and not config.ignore_mismatched_sizes:
             key, found, needed = min(report.mismatched_keys)
             raise CheckpointError(
-                f"Tensors in {self._name} do not have the config's shape: {key} is "
+                f"Tensors in {self._checked_name} do not have the config's shape: {key} is "
                 f"{list(found)}, not {list(needed)}. Use the config that was saved with these weights."
             )
         for store, forms in zip(logging.tqdm(stores, desc="Loading experts"), blanks, strict=True):

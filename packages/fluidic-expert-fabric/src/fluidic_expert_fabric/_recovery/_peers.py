@@ -76,14 +76,14 @@ class PeerSource:
 
     def _send(self, question: bytes, most: int) -> bytes | None:
         asker, number, expert, index, first = _QUESTION.unpack(question)
-        if (buffers := self._buffers(asker, number, expert)) is None:
+        if (buffers := self._to_send(asker, number, expert)) is None:
             return None
         flat, end = _bytes_of(buffers[index].detach().contiguous()), first + min(most, _MOST_BYTES)
         if index == len(buffers) - 1 and end >= len(flat):
             self._being_read.pop(asker, None)
         return bytes(flat[first:end].cpu().numpy())
 
-    def _buffers(self, asker: int, number: int, expert: int) -> list[Tensor] | None:
+    def _to_send(self, asker: int, number: int, expert: int) -> list[Tensor] | None:
         fabric, store = self._fabric, self._stores[number]
         if expert == _OTHERS:
             return list(store.others().values())

@@ -89,7 +89,7 @@ class Generations(Generation[Exchange]):
         self._seat, self._steward, self._rank = seat, steward, seat.rank
         self._retiring: list[Exchange] = []
         self._retired: Counters | None = None
-        self._calls: dict[int, list[Exchange]] = {}  # by thread
+        self._in_use: dict[int, list[Exchange]] = {}  # by thread
         self._books = threading.RLock()  # for those three and the newest exchange
         self._changing = threading.Lock()  # held for a whole change, and to enter or leave the service
         self._change: Change | None = None
@@ -116,7 +116,7 @@ class Generations(Generation[Exchange]):
 
     @property
     def exchange(self) -> Exchange:
-        calls = self._calls.get(threading.get_ident())
+        calls = self._in_use.get(threading.get_ident())
         return calls[-1] if calls else self._current
 
     @property
@@ -150,18 +150,18 @@ class Generations(Generation[Exchange]):
     def call(self, serving: bool, confirm: bool = False) -> Iterator[bool]:
         """Each takes the newest exchange, also one inside another call."""
         thread = threading.get_ident()
-        outer = self._calls.get(thread, [])
+        outer = self._in_use.get(thread, [])
         try:
             with self._books:
-                self._calls[thread] = [*outer, exchange := self._current]
+                self._in_use[thread] = [*outer, exchange := self._current]
             serving = serving or bool(outer and outer[-1] is not exchange)
             with exchange.call(serving, confirm) as mode:
                 yield mode
         finally:
             with self._books:
-                self._calls[thread] = outer
+                self._in_use[thread] = outer
                 if not outer:
-                    del self._calls[thread]
+                    del self._in_use[thread]
 
     @contextmanager
     def as_guest(self) -> Iterator[None]:
@@ -220,7 +220,7 @@ class Generations(Generation[Exchange]):
             self._stand(CLOSING)
             self._expel_loading_ranks()
         for _ in polls(math.inf):
-            if self._retire(at_once=error is not None or threading.get_ident() in self._calls):
+            if self._retire(at_once=error is not None or threading.get_ident() in self._in_use):
                 break
         # One that is inside torch's store when the interpreter ends would abort the process.
         for thread in self._threads:
@@ -364,7 +364,7 @@ class Generations(Generation[Exchange]):
             self._current.grid.set_marks(_STANDING, standing)
 
     def _enter(self, standing: int) -> None:
-        if threading.get_ident() in self._calls:
+        if threading.get_ident() in self._in_use:
             raise FabricError("Cannot serve or start a service inside another call. Wait until that has returned.")
         self._steward.before_service(self._is_loading)
         if not self._is_announced:
@@ -395,7 +395,7 @@ class Generations(Generation[Exchange]):
             self._current.grid.native.check()
             if self._is_over(vigil):
                 with self._changing, self._books:
-                    if self._is_over(vigil) and not (self._retiring or self._calls):
+                    if self._is_over(vigil) and not (self._retiring or self._in_use):
                         is_wanted = bool(self._live_with(LEFT)) or not self._live_with(CLOSING)
                         self._expel_loading_ranks()
                         service, self._service, self._is_leaving = self._service, None, True
@@ -428,7 +428,7 @@ class Generations(Generation[Exchange]):
             with self._books:
                 if old not in self._retiring:
                     continue
-                if not at_once and any(old in calls for calls in self._calls.values()):
+                if not at_once and any(old in calls for calls in self._in_use.values()):
                     self._is_done(old, is_used=True)
                     continue
                 if not (at_once or self._is_done(old, is_used=False)):
