@@ -191,7 +191,7 @@ def test_one_of_two_goes_on_only_with_proof_that_the_other_is_dead(transport, ex
 
 def fail_to_load(rank, folder):
     if rank == 1:
-        fef._hf._loading.fill = lambda *_: 1 / 0
+        fef._hf._loaders.fill = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError if rank == 1 else fef.FabricError, match="by zero"):
         fef.from_pretrained(folder, replicas=2, device="cpu", step_timeout=60)
 

@@ -154,7 +154,7 @@ def test_a_ranks_copy_of_the_checkpoint_must_have_the_lost_ranks_values(tmp_path
 
 def die_while_loading(rank, folder, replicas):
     if rank == 1:
-        fef._hf._loading.fill = die
+        fef._hf._loaders.fill = die
     with pytest.raises(fef.RankLost, match="Rank 1 is lost"):
         fef.from_pretrained(folder, device="cpu", replicas=replicas, step_timeout=60)
 
