@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LINE = 64
 _WRITTEN = 1 << 63  # in a rank's marks
 # Ranks refuse to connect unless they lay out and read a heap alike.
-PROTOCOL = 8
+PROTOCOL = 9
 _LAST_WORD = 2**64 - 1
 # With its id, this tells a process from those of other hosts.
 _TOKEN = secrets.randbits(64)
