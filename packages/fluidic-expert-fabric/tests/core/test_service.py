@@ -31,9 +31,12 @@ def with_a_stopped_rank(rank, transport):
         layer, stopped = fabric.layer(experts), psutil.Process(fabric.exchange.gather(os.getpid())[2])
         with fef.service(fabric):
             if rank == 0:
+                inputs = x, torch.tensor([[0, 4]]), weights
+                # Entering is a barrier, at which rank 1 may still wait for rank 2. An answer shows that it is past it.
+                experts.check(layer(*inputs), inputs)
                 stopped.send_signal(signal.SIGSTOP)
                 until(lambda: stopped.status() == psutil.STATUS_STOPPED)
-                inputs, end = (x, torch.tensor([[0, 4]]), weights), time.monotonic() + 1
+                end = time.monotonic() + 1
                 while time.monotonic() < end:
                     experts.check(layer(*inputs), inputs)
                 stopped.send_signal(signal.SIGCONT)
