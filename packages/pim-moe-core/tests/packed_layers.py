@@ -92,7 +92,7 @@ def assert_product_is_exact(format, counts, outputs, inputs, dtype=torch.bfloat1
     assert (((found - expected).abs() <= bound) | ((found - rounded).abs() <= bound)).all()
 
 
-def assert_layer_matches(formats, shape, dtype, device="cpu", least_scale=0, **options):
+def assert_layer_matches(formats, shape, dtype, device="cpu", **options):
     """Forward with and without gradients, and backward, against the reference on the dequantized weights."""
     tokens, hidden, width, experts, top_k = shape
     torch.manual_seed(tokens)
@@ -114,6 +114,10 @@ def assert_layer_matches(formats, shape, dtype, device="cpu", least_scale=0, **o
     expected = run_backward(reference.moe, exact(layer | plain), **options)
     layer |= {"gate_up": Packed.joined(gate, upper, interleaved).to(device), "down": down.to(device)}
     precision = torch.float32 if dtype == torch.float32 else torch.int8
-    assert_all_match(run_backward(moe, layer, **options), expected, precision, least_scale)
+    found = run_backward(moe, layer, **options)
+    if tokens * hidden == 1:  # x's gradient is one sum, which may cancel and still carries the rounding of its terms
+        terms = expected["gate_up_bias"] * plain["gate_up"][..., 0]
+        assert_all_match({"x": found.pop("x")}, {"x": expected.pop("x")}, precision, terms.abs().max().item())
+    assert_all_match(found, expected, precision)
     with torch.no_grad():
         assert_all_match({"y": moe(**layer, **options)}, {"y": expected["y"]}, precision)
