@@ -195,7 +195,7 @@ constexpr bool kPrefersSlabs =
     kLanes == 16 && (std::is_same_v<F, IQ2_S> || std::is_same_v<F, IQ1_S> || std::is_same_v<F, IQ1_M>);
 
 template <class F>
-constexpr bool kHasSpans = requires { Spans<F>::read(nullptr); };
+constexpr bool kHasSpans = requires { sizeof(Spans<F>); };
 
 template <class F>
 bool keeps_bits(int rows, int64_t depth) {

@@ -182,6 +182,15 @@ PIM_INLINE Bits zip(Bits a, Bits b, std::integer_sequence<int, I...>) {
                                                                                                             (Vec)b);
 }
 
+// Within each four lanes.
+PIM_INLINE Quad transposed(const Quad& rows) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  const Bits a = zip<1, false>(rows.at[0], rows.at[1], lanes), b = zip<1, false>(rows.at[2], rows.at[3], lanes);
+  const Bits c = zip<1, true>(rows.at[0], rows.at[1], lanes), d = zip<1, true>(rows.at[2], rows.at[3], lanes);
+  return {
+      {zip<2, false>(a, b, lanes), zip<2, true>(a, b, lanes), zip<2, false>(c, d, lanes), zip<2, true>(c, d, lanes)}};
+}
+
 #include "../../src/pim_moe_core/kernels/blocks.cuh"
 #include "../../src/pim_moe_core/kernels/grids.cuh"
 
@@ -192,17 +201,13 @@ struct Blocks {
   const uint32_t* grid;
 
   PIM_INLINE Quad quad(int offset) const {
-    constexpr std::make_integer_sequence<int, kLanes> lanes;
-    Bits rows[4];
+    Quad rows;
     PIM_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int64_t down = i == 3 ? three_strides : i * stride;
-      rows[i] = side_by_side(at + offset + down, fifth + offset + down);
+      rows.at[i] = side_by_side(at + offset + down, fifth + offset + down);
     }
-    const Bits a = zip<1, false>(rows[0], rows[1], lanes), b = zip<1, false>(rows[2], rows[3], lanes);
-    const Bits c = zip<1, true>(rows[0], rows[1], lanes), d = zip<1, true>(rows[2], rows[3], lanes);
-    return {
-        {zip<2, false>(a, b, lanes), zip<2, true>(a, b, lanes), zip<2, false>(c, d, lanes), zip<2, true>(c, d, lanes)}};
+    return transposed(rows);
   }
 
   // It never reads past the block, which may be the last bytes of a mapping.

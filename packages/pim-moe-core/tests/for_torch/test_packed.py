@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType, quants
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from layers import assert_matches, every_dtype, random_layer, transposed
@@ -90,6 +90,12 @@ def test_every_block_size(format, dtype, path):
     assert_product_is_exact(format, [1, 9], 33, 13 * 1024, dtype)
 
 
+@pytest.mark.parametrize("format", ["int4", "int8", "q4_k"])
+def test_few_rows_by_any_number_of_outputs(format, path):
+    for outputs in *range(1, 10), 31, 35, 97:
+        assert_product_is_exact(format, [1, 2, 5, 8], outputs, 768)
+
+
 @pytest.mark.parametrize("format", ["int8", "q8_0", "q6_k", "q5_0", "q5_1", "q4_0", "iq4_nl"])
 def test_the_largest_codes_by_the_largest_rows_do_not_saturate(format, path):
     like, _ = random_packed(format, 16, 256)
@@ -151,10 +157,9 @@ def test_gate_and_up_may_differ_in_format(formats, gate, dtype, path):
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.sampled_from(EVERY_FORMAT), st.integers(0, 40), st.integers(1, 300), st.integers(1, 300), st.integers(1, 4))
+@example("q5_1", 1, 1, 277, 3)  # the gradient of x cancels to a thousandth of its largest term
 def test_any_shape(format, tokens, hidden, width, experts):
-    # A gradient of one value may cancel to near 0, and still carry the rounding of its terms.
-    least_scale = 0.01 * (tokens * hidden == 1)
-    assert_layer_matches([format] * 3, (tokens, hidden, width, experts, 2), torch.float32, least_scale=least_scale)
+    assert_layer_matches([format] * 3, (tokens, hidden, width, experts, 2), torch.float32)
     assert_product_is_exact(format, [tokens, 1], width, hidden)
 
 

@@ -156,6 +156,7 @@ inline __m256i to_bf16(__m512 values) {
 #define _mm512_dpbusd_epi32 emulated::dpbusd
 #define _mm512_mask_broadcast_i32x4 emulated::broadcast_four
 #define _mm512_maskz_broadcast_i32x4(mask, four) emulated::broadcast_four(__m512i{}, mask, four)
+#define _mm512_maskz_broadcast_i64x4(mask, eight) emulated::joined((__m256)(eight), (__m256)(eight))
 #define _mm512_maskz_cvtepu8_epi32(mask, bytes) __builtin_convertvector((__v16qu)(bytes), __v16si)
 #define _mm512_maskz_cvtepi8_epi16(mask, bytes) __builtin_convertvector((__v32qs)(bytes), __v32hi)
 #define _mm512_maskz_cvtepu16_epi32(mask, halves) __builtin_convertvector((emulated::Shorts)(halves), __v16su)
