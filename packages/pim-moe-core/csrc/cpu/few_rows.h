@@ -17,13 +17,14 @@ struct FewRows;
 template <class F>
 struct FewRows {
   static constexpr int kPairs = 2, kColumns = 2 * kPairs, kBytes = 256 / F::kWeights * F::kBytes;
+  static constexpr int kGroups = 32 / F::kGroup, kWords = F::kGroup / 4;
   // With more, a slab is faster.
-  static constexpr int kRows = F::kZero ? 8 : 7;
+  static constexpr int kRows = F::kZero && kGroups == 1 ? 8 : 7;
 
   // 256 inputs of one row, as half a span. With a kZero, `offsets` start the sums. Otherwise they are floats that meet
   // the mins.
   struct Inputs {
-    __m256i codes[8], offsets, scales;
+    __m256i codes[8], offsets[kGroups], scales;
   };
 
   static int most_rows(int64_t depth) {
@@ -43,33 +44,36 @@ struct FewRows {
     };
     const Quad codes[] = {groups.quad(sizeof(Group)), (groups + 16).quad(sizeof(Group))};
     const Quad factors = (groups + offsetof(Group, scale)).quad(sizeof(Group));
-    Bits sums{};
-    PIM_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      put(first.codes[i], second.codes[i], codes[i / 4].at[i % 4]);
-      sums = add(sums, Bits{} + kOnes, codes[i / 4].at[i % 4]);
-    }
     put(first.scales, second.scales, factors.at[0]);
-    put(first.offsets, second.offsets, F::kZero ? -sums * F::kZero : factors.at[1]);
+    PIM_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      Bits sums{};
+      PIM_UNROLL
+      for (int i = group * kWords; i < (group + 1) * kWords; ++i) {
+        put(first.codes[i], second.codes[i], codes[i / 4].at[i % 4]);
+        sums = add(sums, Bits{} + kOnes, codes[i / 4].at[i % 4]);
+      }
+      put(first.offsets[group], second.offsets[group], F::kZero ? -sums * F::kZero : factors.at[kGroups + group]);
+    }
   }
 
   template <int Rows>
-  static PIM_INLINE void add_spans(Vec (&totals)[Rows * kPairs], const Inputs* x, const Pair (&at)[kPairs]) {
-    const Spans<F> spans[] = {Spans<F>(at[0]), Spans<F>(at[1])};
+  static PIM_INLINE void add_group(Vec (&totals)[Rows * kPairs], const Inputs* x, const Spans<F> (&spans)[kPairs],
+                                   int group) {
     Bits sums[Rows * kPairs];
     PIM_UNROLL
-    for (int i = 0; i < Rows * kPairs; ++i) sums[i] = F::kZero ? twice(x[i / kPairs].offsets) : Bits{};
+    for (int i = 0; i < Rows * kPairs; ++i) sums[i] = F::kZero ? twice(x[i / kPairs].offsets[group]) : Bits{};
     PIM_UNROLL
-    for (int word = 0; word < 8; ++word) {
+    for (int word = group * kWords; word < (group + 1) * kWords; ++word) {
       const Bits codes[] = {spans[0].codes(word), spans[1].codes(word)};
       PIM_UNROLL
       for (int i = 0; i < Rows * kPairs; ++i)
         sums[i] = add(sums[i], codes[i % kPairs], twice(x[i / kPairs].codes[word]));
     }
-    const Vec scales[] = {Spans<F>::scales(at[0]), Spans<F>::scales(at[1])};
+    const Vec scales[] = {spans[0].scales(group), spans[1].scales(group)};
     PIM_UNROLL
     for (int i = 0; i < Rows * kPairs; ++i) {
-      if constexpr (!F::kZero) totals[i] -= Spans<F>::mins(at[i % kPairs]) * (Vec)twice(x[i / kPairs].offsets);
+      if constexpr (!F::kZero) totals[i] -= spans[i % kPairs].mins(group) * (Vec)twice(x[i / kPairs].offsets[group]);
       totals[i] += to_float(sums[i]) * (scales[i % kPairs] * (Vec)twice(x[i / kPairs].scales));
     }
   }
@@ -103,7 +107,9 @@ struct FewRows {
         Vec totals[Rows * kPairs] = {};
         for (int span = 0; span < spans; ++span) {
           ahead.step(kBytes);
-          add_spans<Rows>(totals, inputs + span * Rows, {at[0] + span * kBytes, at[1] + span * kBytes});
+          const Spans<F> both[] = {{at[0] + span * kBytes}, {at[1] + span * kBytes}};
+          PIM_UNROLL
+          for (int group = 0; group < kGroups; ++group) add_group<Rows>(totals, inputs + span * Rows, both, group);
         }
         PIM_UNROLL
         for (int i = 0; i < Rows * kPairs; ++i) kept[i][turn] = totals[i];

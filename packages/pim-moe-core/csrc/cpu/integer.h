@@ -189,10 +189,9 @@ int multiply_one_row(float* tile, Packed block, Weights weights, [[maybe_unused]
   return spacing * kLanes;
 }
 
-// With 16 lanes, the largest grids take a fifth less time through a slab, even for one row.
+// With 16 lanes, the largest grid that is permuted takes a fifth less time through a slab, even for one row.
 template <class F>
-constexpr bool kPrefersSlabs =
-    kLanes == 16 && (std::is_same_v<F, IQ2_S> || std::is_same_v<F, IQ1_S> || std::is_same_v<F, IQ1_M>);
+constexpr bool kPrefersSlabs = kLanes == 16 && std::is_same_v<F, IQ2_S>;
 
 template <class F>
 constexpr bool kHasSpans = requires { sizeof(Spans<F>); };

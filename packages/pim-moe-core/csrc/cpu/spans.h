@@ -1,5 +1,5 @@
-// The formats of the usual files, as few_rows.h reads them: 256 weights of each of two rows of the matrix, with one
-// group of 32 in each lane.
+// The formats of the usual files, as few_rows.h reads them: a span of 256 weights from each of two rows of the matrix,
+// with one run of 32 in each lane.
 #pragma once
 
 #include "unpack.h"
@@ -7,22 +7,53 @@
 namespace pim {
 namespace {
 
-// It is made from the two addresses. `codes(i)` are weights 4i to 4i + 3 of each group, and `scales` and perhaps
-// `mins` take the addresses again, so that they need no registers until then.
+// It is made from the spans' addresses. `codes(i)` are the weights 4i to 4i + 3 of each run. `scales(group)`, and
+// without a kZero `mins(group)`, are those of each run's only group, or of its first or second.
 template <class F>
 struct Spans;
 
 #if defined(__AVX512VNNI__)
-constexpr std::make_integer_sequence<int, kLanes> kEveryLane;
-constexpr Bits kGroupOfLane{0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7};
+constexpr Bits kRun{0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7};
+constexpr Bits kIsSecond{0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1};
+
+// The words of b count from 16.
+PIM_INLINE Bits pick(Bits a, Bits b, Bits words) {
+  return (Bits)PIM_X86(permutex2var_epi32, (Native)a, (Native)words, (Native)b);
+}
+PIM_INLINE Bits pick(const uint8_t* at, int apart, Bits words) {
+  return pick(load<Bits>(at), load<Bits>(at + apart), words);
+}
+
+// Each lane takes from its own row's vector.
+PIM_INLINE Bits pick_own(Bits first, Bits second, Bits words) { return pick(first, second, 16 * kIsSecond + words); }
+
+// To the left.
+PIM_INLINE Bits rotated(Bits words, Bits by) {
+  return (Bits)PIM_X86(maskz_rolv_epi32, 0xFFFF, (Native)words, (Native)by);
+}
+
+// Of each four lanes' 16 bytes. 0x80 gives a zero.
+PIM_INLINE Bits pick_bytes(Bits sixteens, Bits bytes) {
+  return (Bits)PIM_X86(shuffle_epi8, (Native)sixteens, (Native)bytes);
+}
+PIM_INLINE Vec half_at(Bits sixteens, int byte) { return half(pick_bytes(sixteens, Bits{} + (0x100 + 0x101 * byte))); }
 
 struct Pair {
   const uint8_t *first, *second;
 
   PIM_INLINE Pair operator+(int64_t bytes) const { return {first + bytes, second + bytes}; }
 
-  // 16 bytes for each four lanes. A row's second run lies `apart` from its first.
-  PIM_INLINE Bits sixteens(int apart) const {
+  // Of a row's 64 bytes.
+  PIM_INLINE Bits words(Bits which) const { return pick_own(load<Bits>(first), load<Bits>(second), which); }
+
+  // Word i of one of a row's four chunks of 32 bytes. Four words share the first step.
+  PIM_INLINE Bits word_of_chunks(int i, Bits chunks) const {
+    const Bits four = kRun % 4 * 8 + kRun / 4 + 2 * kIsSecond + i / 4 * 4;
+    return pick_own(pick(first, 64, four), pick(second, 64, four), chunks + i % 4 * 4);
+  }
+
+  // 16 bytes for each four lanes. A row's later lanes get those that lie `apart` from its first.
+  PIM_INLINE Bits sixteens(int apart = 0) const {
     __m512i words = _mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(first));
     if (apart) words = _mm512_mask_broadcast_i32x4(words, 0x00F0, load<__m128i>(first + apart));
     words = _mm512_mask_broadcast_i32x4(words, 0xFF00, load<__m128i>(second));
@@ -36,135 +67,117 @@ struct Pair {
     for (int i = 0; i < 4; ++i) blocks.at[i] = (*this + i * bytes).sixteens(4 * bytes);
     return transposed(blocks);
   }
+
+  // What starts each of those blocks, of which a vector reaches two or four.
+  PIM_INLINE Bits heads(int bytes) const {
+    const int reach = bytes <= 20 ? 4 : 2;
+    const Bits offsets = kRun % reach * bytes, which = kRun / reach % 2 * 16 + offsets / 4;
+    const auto of = [&](const uint8_t* row) __attribute__((always_inline)) {
+      const Bits early = pick(row, reach * bytes, which);
+      return reach == 4 ? early : kRun < 4 ? early : pick(row + 4 * bytes, 2 * bytes, which);
+    };
+    return (kIsSecond ? of(second) : of(first)) >> offsets % 4 * 8;
+  }
 };
-
-// Each lane gets the word that `Word` names for it. Those of b count from kLanes.
-template <auto Word, int... I>
-PIM_INLINE Bits words_of(Vec a, Vec b, std::integer_sequence<int, I...>) {
-  return (Bits)shuffle<Word(I)...>(a, b);
-}
-
-// The same of 64 bytes at an address, and 64 more that lie `apart` from it.
-template <auto Word>
-PIM_INLINE Vec words_at(const uint8_t* at, int apart = 64) {
-  return (Vec)words_of<Word>(load(at), load(at + apart), kEveryLane);
-}
-
-// Lane i of a row gets its word number `First + i / Share`.
-template <int First, int Share = 1>
-PIM_INLINE Bits paired(Vec first, Vec second) {
-  return words_of<[](int lane) { return lane / 8 * kLanes + First + lane % 8 / Share; }>(first, second, kEveryLane);
-}
-
-// What starts each of 8 blocks, of which a vector reaches `Reach`.
-template <int Bytes, int Reach = Bytes <= 20 ? 4 : 2>
-PIM_INLINE Bits heads(Pair at) {
-  constexpr auto word = [](int lane) { return lane / Reach % 2 * kLanes + lane % Reach * Bytes / 4; };
-  const auto of = [&](const uint8_t* row) __attribute__((always_inline)) {
-    const Vec words = words_at<word>(row, Reach * Bytes);
-    return Reach == 4 ? words : kGroupOfLane < 4 ? words : words_at<word>(row + 4 * Bytes, 2 * Bytes);
-  };
-  return (Bits)(lane_numbers() < 8 ? of(at.first) : of(at.second)) >> (kGroupOfLane % Reach * Bytes % 4 * 8);
-}
-
-// From words 0 and 1 of a row's 8 groups, and words 2 and 3, as `of(row, part)` gives them.
-template <class Of>
-PIM_INLINE Quad in_twos(Pair at, Of of) {
-  const Vec a = of(at.first, 0), b = of(at.second, 0), c = of(at.first, 1), d = of(at.second, 1);
-  return {{paired<0>(a, b), paired<8>(a, b), paired<0>(c, d), paired<8>(c, d)}};
-}
 
 template <class Scale, class Levels, int Zero, int Most>
 struct Spans<FourBits<Scale, Levels, Zero, Most>> {
-  Quad bytes;
+  static constexpr int kBytes = Scale::kBytes + 16;
+  Pair at;
 
-  // With blocks of 18 bytes, a vector just reaches half of the codes of four.
-  static PIM_INLINE Vec two_words(const uint8_t* row, int part) {
-    Shorts picks;
-    for (int i = 0; i < 32; ++i) picks[i] = i % 16 / 8 * 32 + i % 8 / 2 * 9 + 1 + i / 16 * 2 + i % 2;
-    return (Vec)_mm512_permutex2var_epi16(load<Native>(row + 8 * part), (Native)picks,
-                                          load<Native>(row + 8 * part + 72));
+  // With blocks of 18 bytes, a vector just reaches two words of each of four.
+  static PIM_INLINE Bits two_words(const uint8_t* row) {
+    const Bits shorts = kRun / 4 * 32 + kRun % 4 * 9 + 1 + 2 * kIsSecond;
+    return (Bits)PIM_X86(permutex2var_epi16, load<Native>(row), (Native)(shorts | (shorts + 1) << 16),
+                         load<Native>(row + 4 * kBytes));
   }
 
-  PIM_INLINE explicit Spans(Pair at)
-      : bytes(Scale::kBytes == 2 ? in_twos(at, two_words) : (at + Scale::kBytes).quad(Scale::kBytes + 16)) {}
-  PIM_INLINE Bits codes(int i) const { return Levels::of(of_bytes(bytes.at[i % 4], i / 4 * 4, 4)); }
-  static PIM_INLINE Vec scales(Pair at) { return Scale::of(heads<Scale::kBytes + 16>(at)); }
+  PIM_INLINE Bits codes(int i) const {
+    const Pair from = at + i % 4 / 2 * 8;
+    const Bits bytes = kBytes == 18 ? pick_own(two_words(from.first), two_words(from.second), kRun + i % 2 * 8)
+                                    : (at + Scale::kBytes).quad(kBytes).at[i % 4];
+    return Levels::of(of_bytes(bytes, i / 4 * 4, 4));
+  }
+  PIM_INLINE Vec scales(int) const { return Scale::of(at.heads(kBytes)); }
 };
 
 template <class Scale>
 struct Spans<EightBits<Scale>> {
   static constexpr int kBytes = Scale::kBytes + 32;
-  Pair start;
+  Pair at;
 
-  PIM_INLINE explicit Spans(Pair at) : start(at + Scale::kBytes) {}
-  PIM_INLINE Bits codes(int i) const { return (start + i / 4 * 16).quad(kBytes).at[i % 4] ^ kOnes << 7; }
-  static PIM_INLINE Vec scales(Pair at) { return Scale::of(heads<kBytes>(at)); }
+  PIM_INLINE Bits codes(int i) const { return (at + Scale::kBytes + i / 4 * 16).quad(kBytes).at[i % 4] ^ kOnes << 7; }
+  PIM_INLINE Vec scales(int) const { return Scale::of(at.heads(kBytes)); }
 };
 
 template <>
-struct Spans<formats::iq4_xs> {
-  Quad bytes;
+struct Spans<IQ4_XS> {
+  Pair at;
 
-  static PIM_INLINE Vec two_words(const uint8_t* row, int part) {
-    return part ? words_at<[](int lane) { return lane % 8 * 4 + 2 + lane / 8; }>(row + 8)
-                : words_at<[](int lane) { return lane % 8 * 4 + lane / 8; }>(row + 8);
+  PIM_INLINE Bits codes(int i) const {
+    const Bits two = 4 * kRun + kIsSecond + i % 4 / 2 * 2;
+    const Bits bytes = pick_own(pick(at.first + 8, 64, two), pick(at.second + 8, 64, two), kRun + i % 2 * 8);
+    return Uneven::of(of_bytes(bytes, i / 4 * 4, 4));
   }
 
-  PIM_INLINE explicit Spans(Pair at) : bytes(in_twos(at, two_words)) {}
-  PIM_INLINE Bits codes(int i) const { return Uneven::of(of_bytes(bytes.at[i % 4], i / 4 * 4, 4)); }
-
-  static PIM_INLINE Vec scales(Pair at) {
-    const Vec start = (Vec)at.sixteens(0);
-    const Bits head = words_of<[](int lane) { return lane / 4 * 4; }>(start, start, kEveryLane),
-               lows = words_of<[](int lane) { return lane / 4 * 4 + 1; }>(start, start, kEveryLane);
-    return half(head) * to_float(((lows >> 4 * kGroupOfLane & 15) | (head >> (12 + 2 * kGroupOfLane) & 48)) - 32);
+  PIM_INLINE Vec scales(int) const {
+    const Bits head = at.words(Bits{}), lows = at.words(Bits{} + 1);
+    return half(head) * to_float(((lows >> 4 * kRun & 15) | (head >> (12 + 2 * kRun) & 48)) - 32);
   }
 };
 
-// Two groups share 32 bytes, and all of them the fifth bits. Q4_K's high nibbles stay where they are, for a sixteenth
-// of the scale.
+// Q4_K's high nibbles stay where they are, for a sixteenth of the scale.
 template <int Width>
 struct Spans<WithMins<Width>> {
-  static constexpr Bits kShifts = kGroupOfLane % 2 * 4;
-  Pair start;
-
-  // Four words of each two groups.
-  template <int First>
-  static PIM_INLINE Vec words(const uint8_t* at) {
-    return words_at<[](int lane) { return lane % 4 * 8 + First + lane / 4; }>(at + WithMins<Width>::kBytes - 128);
-  }
-
-  template <int First>
-  PIM_INLINE Quad four() const {
-    const Vec a = words<First>(start.first), b = words<First>(start.second);
-    return {paired<0, 2>(a, b), paired<4, 2>(a, b), paired<8, 2>(a, b), paired<12, 2>(a, b)};
-  }
-
-  PIM_INLINE explicit Spans(Pair at) : start(at) {}
+  static constexpr Bits kShifts = kRun % 2 * 4;
+  Pair at;
 
   PIM_INLINE Bits codes(int i) const {
-    const Bits bytes = (i < 4 ? four<0>() : four<4>()).at[i % 4];
+    const Bits bytes = (at + (WithMins<Width>::kBytes - 128)).word_of_chunks(i, kRun / 2);
     if constexpr (Width == 4) return bytes & (kOnes * 15 << kShifts);
-    const auto fifth = [&](const uint8_t* row) { return Bits{} + load<uint32_t>(row + 16 + 4 * i); };
-    const Bits fifths = lane_numbers() < 8 ? fifth(start.first) : fifth(start.second);
-    return (bytes >> kShifts & kOnes * 15) | (fifths >> kGroupOfLane << 4 & kOnes * 16);
+    return (bytes >> kShifts & kOnes * 15) | (rotated(at.words(Bits{} + (4 + i)), 4 - kRun) & kOnes * 16);
   }
 
-  template <int IsMin>
-  static PIM_INLINE Vec factors(Pair at) {
-    constexpr Bits kIsLate = kGroupOfLane / 4, kOwn = 4 + 4 * IsMin + kGroupOfLane % 4;
-    const Bits head = at.sixteens(0);
-    const auto bytes = [&](Bits picks) { return (Bits)PIM_X86(shuffle_epi8, (Native)head, (Native)picks); };
-    const Bits low = bytes(0x80808000 | (kIsLate ? 8 + kGroupOfLane : kOwn)) >> 4 * IsMin * kIsLate,
-               high = bytes(0x80808000 | kOwn) >> 2 * kIsLate;
-    return half(bytes(Bits{} + 0x80800100 + IsMin * 0x202)) * to_float((low & 15) | (high & 48));
+  PIM_INLINE Vec factors(int is_min) const {
+    const Bits head = at.sixteens(), is_late = kRun / 4, own = 4 + 4 * is_min + kRun % 4;
+    const Bits low = pick_bytes(head, is_late ? 8 + kRun : own) >> 4 * is_min * is_late;
+    return half_at(head, 2 * is_min) * to_float((low & 15) | (pick_bytes(head, own) >> 2 * is_late & 48));
   }
 
-  static PIM_INLINE Vec scales(Pair at) {
-    return Width == 4 ? factors<0>(at) * (kShifts ? splat(1.f / 16) : splat(1)) : factors<0>(at);
+  PIM_INLINE Vec scales(int) const { return Width == 4 ? factors(0) * as_float((127 - kShifts) << 23) : factors(0); }
+  PIM_INLINE Vec mins(int) const { return factors(1); }
+};
+
+template <int Pieces>
+struct Spans<Q6_K<Pieces>> {
+  Pair at;
+
+  PIM_INLINE Bits codes(int i) const {
+    const Bits low = at.word_of_chunks(i, kRun / 4 * 2 + kRun % 2) >> kRun % 4 / 2 * 4;
+    return (low & kOnes * 15) | (rotated((at + 128).words(kRun / 4 * 8 + i), 4 - kRun % 4 * 2) & kOnes * 48);
   }
-  static PIM_INLINE Vec mins(Pair at) { return factors<1>(at); }
+
+  PIM_INLINE Vec scales(int group) const {
+    const Bits at_top = pick_bytes((at + 192).sixteens(), (2 * kRun + group) << 24 | 0x808080);
+    return half_at((at + 194).sixteens(), 14) * 0x1p-24f * to_float(at_top);
+  }
+};
+
+// Each pair of bits stays where it is, and the scale makes up for that.
+template <>
+struct Spans<Q2_K> {
+  static constexpr Bits kShifts = kRun % 4 * 2;
+  Pair at;
+
+  PIM_INLINE Bits codes(int i) const { return (at + 16).words(kRun / 4 * 8 + i) & (kOnes * 3 << kShifts); }
+
+  PIM_INLINE Vec factors(int group, int is_min, Bits shifts) const {
+    const Vec unit = half_at((at + 68).sixteens(), 12 + 2 * is_min) * as_float((127 - shifts) << 23);
+    return unit * to_float(pick_bytes(at.sixteens(), 2 * kRun + group) & 15 << 4 * is_min);
+  }
+
+  PIM_INLINE Vec scales(int group) const { return factors(group, 0, kShifts); }
+  PIM_INLINE Vec mins(int group) const { return factors(group, 1, Bits{} + 4); }
 };
 #endif
 

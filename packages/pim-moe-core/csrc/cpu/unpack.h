@@ -70,23 +70,29 @@ struct Permuted {
 // slower on AMD, and on Intel since the fix for Downfall.
 template <int Count>
 struct Loaded {
+  // A loop of its own for the loads saves a fifth of the time with 16 lanes, and costs as much with 8.
+  static constexpr bool kLooksAhead = kLanes == 16;
   const uint32_t* grid;
-  Bits indices[Count];
+  Bits words[Count];  // the indices, until their patterns replace them
 
   PIM_INLINE explicit Loaded(const uint32_t* table) : grid(table) {}
 
   PIM_INLINE void ask(int i, Bits index) {
-    indices[i] = index;
-    if (i == Count - 1) asm("" : "+m"(indices));
+    words[i] = index;
+    if (i < Count - 1) return;
+    asm("" : "+m"(words));
+    _Pragma("GCC unroll 1") for (int each = 0; each < Count * kLooksAhead; ++each) words[each] = looked_up(each);
   }
 
-  PIM_INLINE Bits operator[](int i) const {
+  PIM_INLINE Bits operator[](int i) const { return kLooksAhead ? words[i] : looked_up(i); }
+
+  PIM_INLINE Bits looked_up(int i) const {
 #if defined(__AVX2__)
     const auto one = [&](uint64_t at) __attribute__((always_inline)) {
       return _mm256_broadcast_ss(reinterpret_cast<const float*>(grid + at));
     };
     const auto two = [&](int lane) __attribute__((always_inline)) {
-      uint64_t both = load<uint64_t>(reinterpret_cast<const char*>(indices + i) + 4 * lane);
+      uint64_t both = load<uint64_t>(reinterpret_cast<const char*>(words + i) + 4 * lane);
       asm("" : "+r"(both));
       uint64_t low = uint32_t(both);
       asm("" : "+r"(low), "+r"(both));  // which saves a copy
@@ -102,7 +108,7 @@ struct Loaded {
     return (Bits)eight(0);
 #endif
 #else
-    return Bits{grid[indices[i][0]], grid[indices[i][1]], grid[indices[i][2]], grid[indices[i][3]]};
+    return Bits{grid[words[i][0]], grid[words[i][1]], grid[words[i][2]], grid[words[i][3]]};
 #endif
   }
 };

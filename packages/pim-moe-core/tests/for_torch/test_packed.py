@@ -90,7 +90,7 @@ def test_every_block_size(format, dtype, path):
     assert_product_is_exact(format, [1, 9], 33, 13 * 1024, dtype)
 
 
-@pytest.mark.parametrize("format", ["int4", "int8", "q4_k"])
+@pytest.mark.parametrize("format", ["int4", "int8", "q4_k", "q6_k", "q2_k"])
 def test_few_rows_by_any_number_of_outputs(format, path):
     for outputs in *range(1, 10), 31, 35, 97:
         assert_product_is_exact(format, [1, 2, 5, 8], outputs, 768)

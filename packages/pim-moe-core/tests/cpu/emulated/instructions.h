@@ -64,6 +64,17 @@ inline __m512i choose_shorts(__m512i low, __m512i indices, __m512i high) {
   return (__m512i)result;
 }
 
+inline __m512i choose_words(__m512i low, __m512i indices, __m512i high) {
+  __v16su result;
+  for (int i = 0; i < 16; ++i)
+    result[i] = ((__v16su)(((__v16su)indices)[i] & 16 ? high : low))[((__v16su)indices)[i] & 15];
+  return (__m512i)result;
+}
+
+inline __m512i rotated(__m512i words, __m512i by) {
+  return (__m512i)((__v16su)words << ((__v16su)by & 31) | (__v16su)words >> (-(__v16su)by & 31));
+}
+
 inline __m512 joined(__m256 low, __m256 high) {
   __m512 whole;
   for (int i = 0; i < 8; ++i) whole[i] = low[i], whole[8 + i] = high[i];
@@ -150,6 +161,8 @@ inline __m256i to_bf16(__m512 values) {
 #define _mm512_castps256_ps512(low) (low)
 #define _mm512_insertf32x8(low, high, position) emulated::joined(low, high)
 #define _mm512_permutex2var_epi16 emulated::choose_shorts
+#define _mm512_permutex2var_epi32 emulated::choose_words
+#define _mm512_maskz_rolv_epi32(mask, words, by) emulated::rotated(words, by)
 #define _mm512_maskz_permutexvar_epi16(mask, indices, table) emulated::choose_shorts(table, indices, table)
 #define _mm512_test_epi16_mask(a, b) (((__v32hi)(a) & (__v32hi)(b)) != 0)
 #define _mm512_mask_blend_epi16(mask, a, b) ((mask) ? (__v32hi)(b) : (__v32hi)(a))
