@@ -58,23 +58,29 @@ struct FewRows {
   }
 
   template <int Rows>
-  static PIM_INLINE void add_group(Vec (&totals)[Rows * kPairs], const Inputs* x, const Spans<F> (&spans)[kPairs],
-                                   int group) {
-    Bits sums[Rows * kPairs];
+  static PIM_INLINE void add_spans(Vec (&totals)[Rows * kPairs], const Inputs* x, const Spans<F> (&spans)[kPairs]) {
+    constexpr int kCount = Rows * kPairs;
+    Vec products[kCount];
     PIM_UNROLL
-    for (int i = 0; i < Rows * kPairs; ++i) sums[i] = F::kZero ? twice(x[i / kPairs].offsets[group]) : Bits{};
-    PIM_UNROLL
-    for (int word = group * kWords; word < (group + 1) * kWords; ++word) {
-      const Bits codes[] = {spans[0].codes(word), spans[1].codes(word)};
+    for (int group = 0; group < kGroups; ++group) {
+      Bits sums[kCount];
       PIM_UNROLL
-      for (int i = 0; i < Rows * kPairs; ++i)
-        sums[i] = add(sums[i], codes[i % kPairs], twice(x[i / kPairs].codes[word]));
-    }
-    const Vec scales[] = {spans[0].scales(group), spans[1].scales(group)};
-    PIM_UNROLL
-    for (int i = 0; i < Rows * kPairs; ++i) {
-      if constexpr (!F::kZero) totals[i] -= spans[i % kPairs].mins(group) * (Vec)twice(x[i / kPairs].offsets[group]);
-      totals[i] += to_float(sums[i]) * (scales[i % kPairs] * (Vec)twice(x[i / kPairs].scales));
+      for (int i = 0; i < kCount; ++i) sums[i] = F::kZero ? twice(x[i / kPairs].offsets[group]) : Bits{};
+      PIM_UNROLL
+      for (int word = group * kWords; word < (group + 1) * kWords; ++word) {
+        const Bits codes[] = {spans[0].codes(word), spans[1].codes(word)};
+        PIM_UNROLL
+        for (int i = 0; i < kCount; ++i)
+          keep_in_register(sums[i] = add(sums[i], codes[i % kPairs], twice(x[i / kPairs].codes[word])));
+      }
+      const Vec scales[] = {spans[0].scales(group), spans[1].scales(group)};
+      PIM_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if constexpr (!F::kZero) totals[i] -= spans[i % kPairs].mins(group) * (Vec)twice(x[i / kPairs].offsets[group]);
+        const Vec product = to_float(sums[i]) * scales[i % kPairs];
+        keep_in_register(products[i] = group ? products[i] + product : product);
+        if (group == kGroups - 1) totals[i] += products[i] * (Vec)twice(x[i / kPairs].scales);
+      }
     }
   }
 
@@ -107,9 +113,7 @@ struct FewRows {
         Vec totals[Rows * kPairs] = {};
         for (int span = 0; span < spans; ++span) {
           ahead.step(kBytes);
-          const Spans<F> both[] = {{at[0] + span * kBytes}, {at[1] + span * kBytes}};
-          PIM_UNROLL
-          for (int group = 0; group < kGroups; ++group) add_group<Rows>(totals, inputs + span * Rows, both, group);
+          add_spans<Rows>(totals, inputs + span * Rows, {{at[0] + span * kBytes}, {at[1] + span * kBytes}});
         }
         PIM_UNROLL
         for (int i = 0; i < Rows * kPairs; ++i) kept[i][turn] = totals[i];
