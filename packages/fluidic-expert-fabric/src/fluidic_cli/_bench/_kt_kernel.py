@@ -24,7 +24,7 @@ from fluidic_cli._timing import OURS, random_routing, seconds_of, take_turns
 from pim_moe_core.torch import Packed, to_codes
 
 # Its classes for each format, the best first. A build has only those that its CPU can run, but for the one with VNNI.
-# Only those for AVX2 have been run. The check of their results would leave out one that is driven wrongly.
+# None has been run on a CPU with AMX. The check of their results would leave out one that is driven wrongly.
 _KERNELS = {
     "int4": ("AMXInt4_KGroup_MOE", "AVXVNNI256RawInt4_MOE", "AVX2RawInt4_MOE"),
     "mxfp4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
@@ -35,8 +35,8 @@ _KERNELS = {
 _GGUF = "q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "iq4_xs", "q3_k", "q2_k", "iq2_xxs", "iq1_s"
 FORMATS = (*_KERNELS, *_GGUF)
 _TOKENS, _TARGET = (1, 16, 128, 512, 2048), 1.1
-# Both sides round their rows to 8 bits, which makes about 2%. A wrong layout makes 100%.
-_MOST_DIFFERENCE = 0.1
+# Both sides round their rows to 8 bits, which makes about 2%, or 10% in its IQ4_XS. A wrong layout makes 100%.
+_MOST_DIFFERENCE = 0.25
 
 
 def measure_kt_kernel(arguments: Namespace) -> Iterator[Speed]:
@@ -78,7 +78,7 @@ def _measure(worker: Worker, format: str, sizes: Sizes, counts: Sequence[int]) -
 
     for tokens in counts:
         samplers = {OURS: partial(ours, tokens), f"kt-kernel {kernel}": partial(worker.call, "sample", tokens)}
-        result = take_turns(samplers, budget=0.1, least=3, warm_up=tokens < 512)
+        result = take_turns(samplers, budget=0.5 if tokens < 128 else 0.1, least=3, warm_up=tokens < 512)
         yield Speed.of(f"layer {format} on one thread, T={tokens}", result, _TARGET)
 
 
