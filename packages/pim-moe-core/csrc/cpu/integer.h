@@ -189,10 +189,6 @@ int multiply_one_row(float* tile, Packed block, Weights weights, [[maybe_unused]
   return spacing * kLanes;
 }
 
-// With 16 lanes, the largest grid that is permuted takes a fifth less time through a slab, even for one row.
-template <class F>
-constexpr bool kPrefersSlabs = kLanes == 16 && std::is_same_v<F, IQ2_S>;
-
 template <class F>
 constexpr bool kHasSpans = requires { sizeof(Spans<F>); };
 
@@ -207,7 +203,7 @@ template <class F>
 void multiply_integers(const Unpacker& format, float* tile, Packed block, Weights weights, float* work) {
   if constexpr (kHasSpans<F>)
     if (block.rows <= FewRows<F>::most_rows(block.depth)) return FewRows<F>::multiply(tile, block, weights, work);
-  const int whole = block.rows == 1 && !kPrefersSlabs<F> ? multiply_one_row<F>(tile, block, weights, work) : 0;
+  const int whole = block.rows == 1 ? multiply_one_row<F>(tile, block, weights, work) : 0;
   weights.at = static_cast<const uint8_t*>(weights.at) + whole * weights.stride, weights.columns -= whole;
   Integers<F::kGroup, kRunOf<F>, F::kZero == 0>::multiply(format, tile + whole, block, weights, work);
 }

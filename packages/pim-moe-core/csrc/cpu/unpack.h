@@ -48,13 +48,20 @@ PIM_INLINE Shorts look_up(const uint16_t* table, Shorts indices) {
 // Two vectors of patterns at once, from the folded grid.
 template <int Count, int Entries, int Weights>
 struct Permuted {
+  // Many lookups in a large grid are faster in a loop of their own, which has the registers to itself.
+  static constexpr bool kHasLoop = Count >= 16 && Entries >= 512;
   const uint16_t* folded;
   Bits pairs[Count / 2];
 
   PIM_INLINE explicit Permuted(const uint32_t* grid) : folded(reinterpret_cast<const uint16_t*>(grid + Entries)) {}
 
   PIM_INLINE void ask(int i, Bits index) {
-    pairs[i / 2] = i % 2 ? (Bits)look_up<Entries>(folded, (Shorts)(pairs[i / 2] | index << 16)) : index;
+    const auto found = [&](Bits both)
+                           __attribute__((always_inline)) { return (Bits)look_up<Entries>(folded, (Shorts)both); };
+    pairs[i / 2] = i % 2 ? pairs[i / 2] | index << 16 : index;
+    if (i % 2 && !kHasLoop) pairs[i / 2] = found(pairs[i / 2]);
+    if (i < Count - 1 || !kHasLoop) return;
+    _Pragma("GCC unroll 1") for (Bits& both : pairs) both = found(both);
   }
 
   PIM_INLINE Bits operator[](int i) const {
@@ -71,7 +78,7 @@ struct Permuted {
 template <int Count>
 struct Loaded {
   // A loop of its own for the loads saves a fifth of the time with 16 lanes, and costs as much with 8.
-  static constexpr bool kLooksAhead = kLanes == 16;
+  static constexpr bool kHasLoop = kLanes == 16;
   const uint32_t* grid;
   Bits words[Count];  // the indices, until their patterns replace them
 
@@ -81,10 +88,10 @@ struct Loaded {
     words[i] = index;
     if (i < Count - 1) return;
     asm("" : "+m"(words));
-    _Pragma("GCC unroll 1") for (int each = 0; each < Count * kLooksAhead; ++each) words[each] = looked_up(each);
+    _Pragma("GCC unroll 1") for (int each = 0; each < Count * kHasLoop; ++each) words[each] = looked_up(each);
   }
 
-  PIM_INLINE Bits operator[](int i) const { return kLooksAhead ? words[i] : looked_up(i); }
+  PIM_INLINE Bits operator[](int i) const { return kHasLoop ? words[i] : looked_up(i); }
 
   PIM_INLINE Bits looked_up(int i) const {
 #if defined(__AVX2__)
