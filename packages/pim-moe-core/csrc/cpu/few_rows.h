@@ -60,7 +60,7 @@ struct FewRows {
   template <int Rows>
   static PIM_INLINE void add_spans(Vec (&totals)[Rows * kPairs], const Inputs* x, const Spans<F> (&spans)[kPairs]) {
     constexpr int kCount = Rows * kPairs;
-    Vec products[kCount];
+    Vec firsts[kCount];
     PIM_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       Bits sums[kCount];
@@ -77,9 +77,14 @@ struct FewRows {
       PIM_UNROLL
       for (int i = 0; i < kCount; ++i) {
         if constexpr (!F::kZero) totals[i] -= spans[i % kPairs].mins(group) * (Vec)twice(x[i / kPairs].offsets[group]);
-        const Vec product = to_float(sums[i]) * scales[i % kPairs];
-        keep_in_register(products[i] = group ? products[i] + product : product);
-        if (group == kGroups - 1) totals[i] += products[i] * (Vec)twice(x[i / kPairs].scales);
+        const Vec sum = to_float(sums[i]), scale = scales[i % kPairs], step = (Vec)twice(x[i / kPairs].scales);
+        // Two groups save a product this way. Their scales are fp16, where a wider one could overflow with the sum.
+        if (kGroups == 1)
+          totals[i] += sum * (scale * step);
+        else if (group == 0)
+          keep_in_register(firsts[i] = sum * scale);
+        else
+          totals[i] += (firsts[i] + sum * scale) * step;
       }
     }
   }

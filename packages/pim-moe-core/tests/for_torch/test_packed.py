@@ -180,6 +180,14 @@ def test_clamped_gates_run_in_the_kernel_on_ordinary_weights(dtype, flip, gate, 
         assert_matches(moe(x, ids, weights, *stacks, activation=gate, gate_up_bias=bias), expected, dtype)
 
 
+@pytest.mark.parametrize("format", ["int4", "int8", "mxfp4"])
+def test_huge_weights_by_tiny_rows_stay_finite(format, path):
+    packed = quantize(torch.full((16, 256), 1e36), format)
+    for rows in 1, 8, 9:
+        x = torch.full((rows, 256), 1e-10, dtype=torch.bfloat16)
+        assert_matches(linear(x, packed), x.double() @ packed.dequantize().double().T, torch.bfloat16)
+
+
 @pytest.mark.parametrize("format", EVERY_LOOP)
 def test_outliers_stay_finite_and_a_nan_spoils_only_its_token(format, path):
     packed, values = random_packed(format, 40, 256)
@@ -205,8 +213,9 @@ def test_nothing_is_read_past_the_last_row(format, path):
         assert torch.equal(moved.dequantize(), packed.dequantize())
 
 
-def test_any_number_of_threads_and_of_stacks_gives_the_same_bits():
-    x, ids, weights, *stacks = random_layer(50, 200, 150, 6, 3, torch.bfloat16)
+@pytest.mark.parametrize("sizes", [(50, 200, 150), (8, 512, 256)])
+def test_any_number_of_threads_and_of_stacks_gives_the_same_bits(sizes):
+    x, ids, weights, *stacks = random_layer(*sizes, 6, 3, torch.bfloat16)
     gate_up, down = (quantize(stack, "int4") for stack in stacks)
     expected, threads = moe(x, ids, weights, gate_up, down), torch.get_num_threads()
     try:
