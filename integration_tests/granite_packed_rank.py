@@ -31,6 +31,7 @@ def generate_through_a_kill(rank, replicas):
         calls, experts = itertools.count(), expert_stores(model)[12].module
         experts.register_forward_pre_hook(lambda *_: signal.raise_signal(signal.SIGKILL) if next(calls) == 2 else None)
     after = model.generate(prompt, max_new_tokens=6, do_sample=False)
+    assert fef.stats(model).native
     return before.tolist(), after.tolist(), fef.stats(model).lost_ranks
 
 

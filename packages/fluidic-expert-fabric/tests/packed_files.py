@@ -86,7 +86,7 @@ def deepseek_v4(folder):
     edit_json(folder / "packed/config.json", expert_dtype="fp4")
 
 
-def kimi(folder, bits=4, group=32, scales=torch.bfloat16, ignored="$^"):
+def kimi(folder, bits=4, group=32, scales=torch.bfloat16, ignored="$^", kept=torch.float32):
     from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
     from compressed_tensors.quantization import QuantizationScheme
 
@@ -101,6 +101,7 @@ def kimi(folder, bits=4, group=32, scales=torch.bfloat16, ignored="$^"):
         stem = name.removesuffix("weight")
         if ".experts." in name and re.search(ignored, name):
             ignore.append(stem[:-1])
+            return {name: weight.to(kept)}, weight.to(kept).float()
         elif ".experts." in name:
             peaks = weight.unflatten(1, (-1, group or weight.shape[1])).abs().amax(-1)
             stored = Compressor.compress(

@@ -48,6 +48,7 @@ def load_and_compare(rank, folder, reference):
         # transformers takes the block size from the scales' shape, which is wrong where the last block is smaller.
         (2, (16, 12), "plain", {}),
         (1, (128, 128), "plain", {"powers_of_two": True}),
+        (3, (128, 128), "fp8", {"moe_intermediate_size": 256}),
         (3, (16, 12), "plain", {"family": "mixtral", "stacked": True, "num_local_experts": 2}),
     ],
 )

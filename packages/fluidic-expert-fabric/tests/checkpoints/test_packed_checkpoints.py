@@ -28,7 +28,9 @@ PUBLISHED = {
     "fp16 scales": (partial(packed_files.kimi, scales=torch.float16), {"q4_0"}),
     "groups of 64": (partial(packed_files.kimi, group=64, scales=torch.float32), {"int4_f32"}),
     "8 bits by row": (partial(packed_files.kimi, bits=8, group=None), {"int8"}),
+    "8 bits, fp32 scales": (partial(packed_files.kimi, bits=8, scales=torch.float32), {"int8_f32"}),
     "a layer ignored": (partial(packed_files.kimi, ignored=r"layers\.1\."), {"int4"}),
+    "a layer in bf16": (partial(packed_files.kimi, ignored=r"layers\.1\.", kept=torch.bfloat16), {"int4"}),
     "an expert ignored": (partial(packed_files.kimi, ignored=r"1\.mlp.experts\.3\.up"), {"int4"}),
 }
 load = partial(fef.from_pretrained, device="cpu", step_timeout=60, dtype=torch.float32)
