@@ -298,7 +298,8 @@ def add_sanitizer_session(name: str) -> None:
                 session.error(f"{len(found)} reports in {reports.parent}. The first:\n{found[0].read_text()[:4000]}")
 
     tests.__doc__ = f"The native code's tests, built with -fsanitize={SANITIZERS[name]}."
-    nox.session(tests, name=name)
+    # uv builds from one folder at a time, and gives up waiting before such a build has ended.
+    nox.session(tests, name=name, allow_parallel=False)
 
 
 for name in SANITIZERS:

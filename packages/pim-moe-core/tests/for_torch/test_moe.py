@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from layers import DTYPES, assert_matches, every_dtype, random_layer, transposed
@@ -70,11 +70,14 @@ def test_every_block_size_of_one_hot_expert(path, dtype):
     st.integers(1, 4),
     st.sampled_from(DTYPES),
 )
+@example(104, 1, 35, 1, 2, torch.float16)
 def test_any_shape_equals_reference(name, tokens, hidden, width, experts, top_k, dtype):
     layer = random_layer(tokens, hidden, width, experts, top_k, dtype)
+    # The hidden values have the layer's dtype. Where a sum cancels, their rounding would pass for an error.
+    expected = reference.moe(*layer, lambda rows: reference.swiglu(rows).to(dtype).double())
     with use_cpu_path(name):
         # The few outputs of a tiny shape may all cancel to near 0, and still carry the rounding of their terms.
-        assert_matches(moe(*layer), reference.moe(*layer), dtype, least_scale=0.25)
+        assert_matches(moe(*layer), expected, dtype, least_scale=0.25)
 
 
 @every_dtype
