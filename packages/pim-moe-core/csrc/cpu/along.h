@@ -27,7 +27,6 @@ struct Span {
 
 PIM_INLINE Bits pairs_of(Bits codes, Bits inputs) { return (Bits)_mm256_maddubs_epi16((Native)codes, (Native)inputs); }
 PIM_INLINE Bits add_shorts(Bits a, Bits b) { return (Bits)_mm256_add_epi16((Native)a, (Native)b); }
-PIM_INLINE Bits pick(Bits from, Bits picks) { return (Bits)_mm256_shuffle_epi8((Native)from, (Native)picks); }
 PIM_INLINE Bits on_both_sides(const uint8_t* at) { return (Bits)_mm256_broadcastsi128_si256(load<__m128i>(at)); }
 
 // Lane i of each side is the sum of that side of parts[i].
@@ -82,7 +81,7 @@ struct Along<formats::q4_k> {
     // Each lane gets 16 times its group's scale in the lower half, and 16 times its min in the upper.
     constexpr Bits kLane{0, 1, 2, 3, 0, 1, 2, 3}, kLater{0, 0, 0, 0, ~0u, ~0u, ~0u, ~0u};
     const Bits head = on_both_sides(at);
-    const Bits bytes = pick(head, kLater ? 0x080C040C + kLane * kOnes : 0x80088004 + kLane * 0x10001);
+    const Bits bytes = pick_bytes(head, kLater ? 0x080C040C + kLane * kOnes : 0x80088004 + kLane * 0x10001);
     const Bits low = (Bits)_mm256_mullo_epi16((Native)(bytes & (kLater ? Bits{} + 0xF0000F : Bits{} + 0x3F003F)),
                                               (Native)(kLater ? Bits{} + 0x10010 : Bits{} + 0x100010));
     const Bits both = low | (bytes >> 6 & 0x3000300);
@@ -109,7 +108,8 @@ struct Along<formats::q6_k> {
         parts[run] =
             pairs_of(of_bytes(low[run % 2], run / 2 * 4, 4) | moved(high, 2 * run, 2, 4), x.codes[4 * later + run]);
       const Bits to_top = (Bits{0, 2, 4, 6, 1, 3, 5, 7} + 8 * later) << 24 | 0x808080;
-      sum += (sums_of(parts) * x.scales[later] - x.sums[later]) * to_float((Bits)((Ints)pick(scales, to_top) >> 24));
+      sum +=
+          (sums_of(parts) * x.scales[later] - x.sums[later]) * to_float((Bits)((Ints)pick_bytes(scales, to_top) >> 24));
     }
     return total + sum * _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(at + 208)));
   }

@@ -78,7 +78,7 @@ struct FewRows {
       for (int i = 0; i < kCount; ++i) {
         if constexpr (!F::kZero) totals[i] -= spans[i % kPairs].mins(group) * (Vec)twice(x[i / kPairs].offsets[group]);
         const Vec sum = to_float(sums[i]), scale = scales[i % kPairs], step = (Vec)twice(x[i / kPairs].scales);
-        // Two groups save a product this way. Their scales are fp16, where a wider one could overflow with the sum.
+        // Two groups share the product with the step. Their scales come from fp16, so `sum * scale` cannot overflow.
         if (kGroups == 1)
           totals[i] += sum * (scale * step);
         else if (group == 0)

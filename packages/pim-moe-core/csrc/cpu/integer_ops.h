@@ -15,6 +15,11 @@ using Native = __m512i;
 using Native = __m256i;
 #endif
 
+// Of each four lanes' 16 bytes. 0x80 gives a zero.
+PIM_INLINE Bits pick_bytes(Bits sixteens, Bits bytes) {
+  return (Bits)PIM_X86(shuffle_epi8, (Native)sixteens, (Native)bytes);
+}
+
 // Adds the products of each lane's two 16-bit numbers.
 PIM_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)

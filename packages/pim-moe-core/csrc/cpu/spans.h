@@ -32,10 +32,6 @@ PIM_INLINE Bits rotated(Bits words, Bits by) {
   return (Bits)PIM_X86(maskz_rolv_epi32, 0xFFFF, (Native)words, (Native)by);
 }
 
-// Of each four lanes' 16 bytes. 0x80 gives a zero.
-PIM_INLINE Bits pick_bytes(Bits sixteens, Bits bytes) {
-  return (Bits)PIM_X86(shuffle_epi8, (Native)sixteens, (Native)bytes);
-}
 PIM_INLINE Vec half_at(Bits sixteens, int byte) { return half(pick_bytes(sixteens, Bits{} + (0x100 + 0x101 * byte))); }
 
 struct Pair {

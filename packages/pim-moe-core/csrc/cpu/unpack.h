@@ -149,10 +149,8 @@ PIM_INLINE Bits levels(Bits nibbles, uint32_t a, uint32_t b, uint32_t c, uint32_
   const uint32_t sixteen[] = {a, b, c, d};
   Bits table;
   for (int i = 0; i < kLanes; ++i) table[i] = sixteen[i % 4];
-#if defined(__AVX512F__)
-  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
-#elif defined(__AVX2__)
-  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
+#if defined(__AVX2__)
+  return pick_bytes(table, nibbles);
 #else
   Bytes found;
   for (int i = 0; i < 16; ++i) found[i] = ((Bytes)table)[((Bytes)nibbles)[i]];
@@ -164,7 +162,7 @@ PIM_INLINE Bits byte_of(Bits word, int number) {
 #if defined(__AVX2__)
   Bits picks;
   for (int i = 0; i < kLanes; ++i) picks[i] = 0x80808000 | (i % 4 * 4 + number);
-  if (number == 1 || number == 2) return (Bits)PIM_X86(shuffle_epi8, (Native)word, (Native)picks);
+  if (number == 1 || number == 2) return pick_bytes(word, picks);
 #endif
   return number == 3 ? word >> 24 : word >> 8 * number & 255;
 }
@@ -173,7 +171,7 @@ PIM_INLINE Bits every_byte(Bits word, int number) {
 #if defined(__AVX2__)
   Bits picks;
   for (int i = 0; i < kLanes; ++i) picks[i] = 0x01010101 * (i % 4 * 4 + number);
-  return (Bits)PIM_X86(shuffle_epi8, (Native)word, (Native)picks);
+  return pick_bytes(word, picks);
 #else
   return times(byte_of(word, number), 0x01010101);
 #endif
@@ -183,7 +181,7 @@ PIM_INLINE Bits byte_at_top(Bits word, int number) {
 #if defined(__AVX2__)
   Bits picks;
   for (int i = 0; i < kLanes; ++i) picks[i] = 0x808080 | (i % 4 * 4 + number) << 24;
-  if (number < 3) return (Bits)PIM_X86(shuffle_epi8, (Native)word, (Native)picks);
+  if (number < 3) return pick_bytes(word, picks);
 #endif
   return word << (24 - 8 * number) & 0xFF000000;
 }
