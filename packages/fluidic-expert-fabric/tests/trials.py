@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 import fluidic_expert_fabric as fef
@@ -50,15 +51,14 @@ def strike(trial, fabric, delay):
         if rank == trial.victim or (rank == other and trial.fault == "cut both ways"):
             threading.Timer(delay, fabric.exchange.grid.native.cut, [trial.victim + other - rank]).start()
     # Another process, which needs no GIL and so can hit any instruction.
-    elif rank == trial.victim and (parent := os.pidfd_open(os.getpid())) and os.fork() == 0:
+    elif rank == trial.victim and (parent := psutil.Process()) and os.fork() == 0:
         try:
-            os.dup2(parent, 0)
             os.closerange(3, 4096)
             time.sleep(delay)
-            signal.pidfd_send_signal(0, signal.SIGKILL if trial.fault == "kill" else signal.SIGSTOP)
+            parent.send_signal(signal.SIGKILL if trial.fault == "kill" else signal.SIGSTOP)
             if trial.fault == "pause":
                 time.sleep(1.5 * PEER_TIMEOUT)
-                signal.pidfd_send_signal(0, signal.SIGCONT)
+                parent.resume()
         finally:
             os._exit(0)
 

@@ -22,6 +22,7 @@ from nacl.secret import Aead
 from fng._board import Board
 from fng._errors import SetupError
 from fng._host import memory_domain
+from fng._memory_file import memory_file
 from fng._secret import PASS_IT_ON, job_secret, secret_is_set, secret_source
 
 # Waits for these ranks' valid values under a topic, and returns them by rank.
@@ -42,7 +43,7 @@ class Proof:
     def __init__(self, rank: int, world_size: int, host: str | None) -> None:
         self._rank, self._own = rank, PrivateKey.generate()
         key = bytes(self._own.public_key).hex()
-        self._badge = os.memfd_create(_badge_name(key), os.MFD_CLOEXEC)
+        self._badge = memory_file(_badge_name(key))
         self.hello = {
             "key": key,
             "world_size": world_size,

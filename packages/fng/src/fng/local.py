@@ -13,6 +13,7 @@ from subprocess import Popen
 from fng import numa
 from fng._checks import check_count
 from fng._errors import FabricError, SetupError
+from fng._memory_file import memory_file
 from fng._supervisor import LEFT, Supervisor
 
 __all__ = [
@@ -151,7 +152,7 @@ def store_file(port: int) -> Iterator[dict[str, str]]:
 
     torch's TCP store asks the name server about every connection, even on loopback, and a lost answer costs 5 s.
     """
-    fd = os.memfd_create("fng-store", os.MFD_CLOEXEC)
+    fd = memory_file("fng-store")
     try:
         os.fchmod(fd, 0o600)
         yield {store_variable(port): f"/proc/{os.getpid()}/fd/{fd}"}

@@ -16,12 +16,13 @@ from fluidic_expert_fabric.tooling import expert_stores
 from pim_hbm_bypass import flip_bit
 from pim_hbm_bypass.torch import buffers_of
 
-# Through a pidfd, which can never come to mean another process.
+# psutil makes sure that the id has not come to mean another process.
 _PAUSE = """
-import signal, sys, time
-signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGSTOP)
+import psutil, sys, time
+rank = psutil.Process(int(sys.argv[1]))
+rank.suspend()
 time.sleep(float(sys.argv[2]))
-signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGCONT)
+rank.resume()
 """
 
 
@@ -56,8 +57,7 @@ def inject(kind: str, fabric: fef.Fabric, peer_timeout: float) -> None:
     elif kind == "slow":
         time.sleep(1.5 * peer_timeout)
     else:
-        this = os.pidfd_open(os.getpid())
-        subprocess.run([sys.executable, "-IS", "-c", _PAUSE, str(this), str(2 * peer_timeout)], pass_fds=[this])
+        subprocess.run([sys.executable, "-P", "-c", _PAUSE, str(os.getpid()), str(2 * peer_timeout)])
 
 
 def damage_and_wait(model: Any, fault: Fault, draw: random.Random) -> dict[str, float]:

@@ -15,6 +15,7 @@ from typing import Any
 from fng import _native
 from fng._errors import SetupError, Unusable
 from fng._host import host_of
+from fng._memory_file import memory_file
 
 __all__ = ["SharedMemory", "free_bytes"]
 
@@ -32,7 +33,7 @@ class SharedMemory:
     def __init__(self, rank: int, size: int, sparse: bool, host: str | None = None) -> None:
         self._rank = rank
         name = f"fng-{secrets.token_hex(8)}"
-        self._fd = os.memfd_create(name, os.MFD_CLOEXEC)
+        self._fd = memory_file(name)
         try:
             os.fchmod(self._fd, 0o600)
             self._allocate(size + _native.SHM_PREFIX, sparse)

@@ -12,6 +12,7 @@ from torch import Tensor
 from pim_hbm_bypass.torch import empty_like_stack, lie_transposed
 
 _HUGE_PAGE = 2 << 20
+_MADV_FREE = 8  # which conda's Python does not name
 _free: dict[int, list[mmap.mmap]] = defaultdict(list)
 
 
@@ -41,5 +42,5 @@ def _new(size: int) -> mmap.mmap:
 def _give_back(memory: mmap.mmap, free: list[mmap.mmap]) -> None:
     # A kernel that cannot free lazily refuses, and then the memory goes with this last reference.
     with suppress(OSError):
-        memory.madvise(mmap.MADV_FREE)
+        memory.madvise(_MADV_FREE)
         free.append(memory)
