@@ -91,6 +91,11 @@ def test_each_keyword_gives_what_it_gives_in_transformers(folder):
         assert model.generation_config == whole.generation_config, name
 
 
+def test_kernels_come_from_the_hub_only_on_request(folder):
+    assert not fef.from_pretrained(folder, device="cpu").use_kernels
+    assert fef.from_pretrained(folder, device="cpu", use_kernels=True).use_kernels
+
+
 @pytest.mark.quick
 def test_a_keyword_that_cannot_work_is_refused_by_name(folder):
     for name, value in REFUSED:

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch._lazy.ts_backend
-import transformers
 
 import emulator
 import fluidic_expert_fabric as fef
@@ -40,7 +39,6 @@ def experts_on_the_host(rank, folder):
         torch._lazy.ts_backend.init()
         device = torch.device("lazy", 0)
         _loading.device_of = lambda *_: device
-        transformers.PreTrainedModel.set_use_kernels = lambda *_: None
         torch.is_autocast_enabled = lambda *_: False
         torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == "lazy")
         gpu.is_gpu, gpu.is_capturing = (lambda each: each.type == "lazy"), lambda _: False

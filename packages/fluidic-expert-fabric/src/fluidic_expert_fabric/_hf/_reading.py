@@ -49,8 +49,12 @@ def through_transformers(name: str, outline: Outline, device: torch.device, load
     derived: Any = type(base.__name__, (base,), names | {"_load_pretrained_model": staticmethod(step_in)})
     # transformers must not see a GGUF file, which it would read in its own way.
     source, more = (None, {"state_dict": dict[str, Tensor]()}) if outline.gguf else (name, {})
+    keywords = outline.keywords
+    # On a GPU transformers would otherwise fetch compiled code from the hub, and fail on a host without a network.
+    if keywords.get("use_kernels") is None:
+        keywords = keywords | {"use_kernels": keywords.get("kernels_mode") is not None}
     model, report = derived.from_pretrained(
-        source, device_map={"": device}, output_loading_info=True, **outline.keywords, **more
+        source, device_map={"": device}, output_loading_info=True, **keywords, **more
     )
     if outline.gguf:
         model.name_or_path = model.config.name_or_path = name
