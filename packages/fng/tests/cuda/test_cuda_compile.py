@@ -5,6 +5,9 @@ import os
 import re
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -97,6 +100,22 @@ def test_failed_compilation_shows_the_log(source):
     source.write_text("__global__ void broken() { missing(); }")
     with pytest.raises(RuntimeError, match=r'(?s)cannot compile one.cu for sm_90.*"missing" is undefined'):
         compile_source(source, "sm_90")
+
+
+@needs_nvrtc
+def test_threads_load_the_compiler_one_at_a_time(source, monkeypatch):
+    nvrtc, inside = _compile.cupy_cuda().nvrtc, threading.Lock()
+    load = nvrtc.getVersion
+
+    def slowly():
+        assert inside.acquire(blocking=False)
+        time.sleep(0.05)
+        inside.release()
+        return load()
+
+    monkeypatch.setattr(nvrtc, "getVersion", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        assert len({each.cubin for each in pool.map(compile_source, [source] * 4, ["sm_90"] * 4)}) == 1
 
 
 def test_missing_cupy_gives_the_install_command():

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 import uuid
 import warnings
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from fng._extras import require
 
 _INCLUDE = Path(__file__).with_name("include")
 _INSTALL = "cupy-cuda13x 'nvidia-cuda-nvrtc<14'  # for CUDA 12: cupy-cuda12x nvidia-cuda-nvrtc-cu12"
+# A thread that compiles while another loads NVRTC may not find its built-ins.
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,8 @@ def compile_source(source: Path, architecture: str, options: Sequence[str] = ())
     program = nvrtc.createProgram(source.read_text(), source.name, (), ())
     try:
         folders = f"-I{_INCLUDE}", f"-I{source.parent}"
-        nvrtc.compileProgram(program, [f"-arch={architecture}", "-std=c++17", *folders, *options])
+        # Without -default-device, NVRTC takes a generic lambda for the host's.
+        nvrtc.compileProgram(program, [f"-arch={architecture}", "-std=c++17", "-default-device", *folders, *options])
         # CuPy takes the cubin for a string and drops its last byte, a zero.
         cubin = nvrtc.getCUBIN(program) + b"\0"
         return Compiled(cubin, nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
@@ -78,9 +82,10 @@ def _digest(data: bytes) -> bytes:
 
 
 def _nvrtc() -> Any:
-    cuda = cupy_cuda()
-    try:
-        cuda.nvrtc.getVersion()  # loads the library
-    except (ImportError, OSError, RuntimeError) as error:
-        raise RuntimeError(f"CuPy cannot load NVRTC, the compiler. Run: pip install {_INSTALL}") from error
+    with _loading:
+        cuda = cupy_cuda()
+        try:
+            cuda.nvrtc.getVersion()  # loads the library
+        except (ImportError, OSError, RuntimeError) as error:
+            raise RuntimeError(f"CuPy cannot load NVRTC, the compiler. Run: pip install {_INSTALL}") from error
     return cuda.nvrtc
