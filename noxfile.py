@@ -340,7 +340,7 @@ def wheels(session: nox.Session) -> None:
 def gpu_bundle(session: nox.Session) -> None:
     """Make dist/gpu-bundle.tar.gz, from which tools/test-gpu runs on a machine that has no network."""
     with tempfile.TemporaryDirectory() as folder:
-        wanted = "--package", TOP, "--extra=peft", "--no-default-groups"
+        wanted = "--package", TOP, "--extra=peft", "--extra=serve", "--no-default-groups"
         listings = [
             session.run("uv", "export", "--quiet", "--no-hashes", "--no-editable", *each, *LEFT_TO_THE_HOST,
                         external=True, silent=True)

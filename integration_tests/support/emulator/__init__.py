@@ -43,6 +43,7 @@ def start(patch=None):
     for module in _driver, _launch:
         patch.setattr(module, "call_on", graphs.spy(module.call_on))
     patch.setattr(gpu, "is_gpu", lambda device: True)
+    patch.setattr(gpu, "major_version", lambda device: 9)
     patch.setattr(gpu, "current_stream", lambda device: Stream(0, 0))
     patch.setattr(gpu, "is_capturing", lambda device: graphs.Graph.capturing is not None)
     patch.setattr(gpu, "pinned", lambda count, dtype: torch.zeros(count, dtype=dtype))

@@ -44,10 +44,12 @@ def driver():
     return build((HERE / "driver.cpp").read_text(), "-shared", "-I", header.parent, warps(), "-ldl")
 
 
-def text_of(source):
-    """With the headers beside it, so that a change to one is built."""
-    text = source.read_text().replace("#pragma once", "")
-    return re.sub(r'#include "(.*)"', lambda found: text_of(source.with_name(found[1])), text)
+def text_of(source, included=None):
+    """With the headers beside it, each once, so that a change to one is built."""
+    included = set() if included is None else included
+    text = "" if source in included else source.read_text().replace("#pragma once", "")
+    included.add(source)
+    return re.sub(r'#include "(.*)"', lambda found: text_of(source.with_name(found[1]), included), text)
 
 
 def library(source, architecture, macros):

@@ -3,36 +3,20 @@
 import pytest
 import torch
 
+from cuda_layers import GPT_OSS, READABLE, forget_grids, has_long_blocks, packed_layer
 from emulator import DEVICE, REAL, capture, needs_real_gpu, on_a_gpu  # noqa: F401
-from fng.cuda import Launch
 from fng.torch import gpu
 from layers import assert_matches, every_dtype, random_layer
-from packed_layers import EVERY_FORMAT, random_packed
-from pim_moe_core.torch import ClampedSwiGLU, Packed, _cuda_few, _packed, linear, moe, reference, route
+from pim_moe_core.torch import Packed, _cuda_tiles, linear, moe, reference, route
 
-GPT_OSS = ClampedSwiGLU(0.7, 1.702, 1, interleaved=True)
-READABLE = [each for each in EVERY_FORMAT if each not in ("f32", "f16", "bf16", "fp8_16x12")]
 # The emulator builds each anew, so it takes one for each way in which blocks lie in words, and for each decoder.
 FORMATS = READABLE if REAL else ["int4", "mxfp4", "fp8", "fp8_32x32", "q8_0", "q4_k", "q6_k", "iq3_s"]
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    found, queue = [], Launch.__call__
-    monkeypatch.setattr(Launch, "__call__", lambda *arguments: found.append(1) or queue(*arguments))
-    return found
-
-
-def forget_grids():
-    for cached in _packed._grid, _cuda_few._layer, _cuda_few._linear:
-        cached.cache_clear()
-
-
-def packed_layer(format, tokens, hidden, width, experts, top_k, dtype):
-    """The inputs, the packed stacks, and their values."""
-    inputs = random_layer(tokens, hidden, 1, experts, top_k, dtype, DEVICE)[:3]
-    stacks = random_packed(format, experts, 2 * width, hidden), random_packed(format, experts, hidden, width, seed=1)
-    return inputs, *([each.to(DEVICE) for each in both] for both in zip(*stacks, strict=True))
+@pytest.fixture(autouse=True)
+def without_tiles(monkeypatch):
+    """As on an older GPU, so that these kernels take all that they can."""
+    monkeypatch.setattr(_cuda_tiles, "reads", lambda *_: False)
 
 
 @pytest.mark.quick
@@ -52,9 +36,7 @@ def test_two_launches_equal_the_reference(launches, dtype, shape):
 @pytest.mark.quick
 @pytest.mark.parametrize("format", FORMATS)
 def test_packed_weights_are_read_as_they_lie(launches, format):
-    hidden, width = (
-        (768, 256) if format[-2:] == "_k" or format[:3] in ("iq1", "iq2", "iq3") or format == "iq4_xs" else (96, 160)
-    )
+    hidden, width = (768, 256) if has_long_blocks(format) else (96, 160)
     for dtype in [torch.float32, *[torch.bfloat16, torch.float16] * (REAL or format == "int4")]:
         inputs, packed, values = packed_layer(format, 1 + REAL, hidden, width, 3, 2, dtype)
         inputs[1][0] = torch.tensor([2, 0])

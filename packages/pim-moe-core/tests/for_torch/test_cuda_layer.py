@@ -262,7 +262,11 @@ def test_replayed_graph_follows_its_inputs(tokens, activation):
 @needs_grouped_kernel
 @pytest.mark.parametrize(
     ("shape", "stacks", "reason"),
-    [({"dtype": torch.float16}, 1, "torch.float16"), ({"hidden": 63}, 1, "not aligned"), ({}, 2, "2 stacks")],
+    [
+        ({"dtype": torch.float32}, 1, "torch.float32"),
+        ({"hidden": 63}, 1, "not aligned"),
+        ({"hidden": 63}, 2, "2 stacks"),
+    ],
 )
 def test_capture_that_would_need_the_host_says_why(shape, stacks, reason):
     x, ids, weights, gate_up, down = cuda_layer(**shape)

@@ -1,15 +1,5 @@
 // Follows few_rows.cu, and runs each kernel on buffers of exactly its size, under a sanitizer.
-#include "sanitized.h"
-
-#if defined(PIM_FORMAT)
-int bytes_of(int depth) { return depth / Format::kWeights * Format::kBytes; }
-#elif defined(PIM_FP8)
-int bytes_of(int depth) { return depth + 4 * ((depth + 63) / 64); }
-#else
-int bytes_of(int depth) { return depth * sizeof(Element); }
-#endif
-
-std::vector<Pack> packs(int bytes) { return std::vector<Pack>(bytes / sizeof(Pack)); }
+#include "sanitized_stacks.h"
 
 int main() {
   constexpr int kTokens = 2, kTopK = 3, kPairs = 6, kExperts = 2, kHidden = 96, kWidth = 32, kLanes = 2,
@@ -21,7 +11,6 @@ int main() {
   auto first = packs(kExperts * up), second = packs(kExperts * down);
   auto first_bias = packs(2 * kExperts * 2 * kWidth), second_bias = packs(2 * kExperts * kHidden);
   const std::vector<float> weights(kPairs);
-  const auto bytes = [](auto& stack) { return reinterpret_cast<const Byte*>(stack.data()); };
   // Each grid has threads beyond the last row.
   run(kPairs, 64, [&] {
     gated_rows(hidden[0].at, x[0].at, ids.data(), nullptr, kExperts, bytes(first), first_bias[0].at, up, up_row,

@@ -21,7 +21,7 @@ void run_layer(int tokens, int experts, int packs) {
   run(count, 64, [&] { swiglu(rows.data(), gates.data(), by, packs); });
   run(count, 64, [&] { swiglu_backward(d_gates.data(), rows.data(), gates.data(), by, packs); });
   run(count, 64, [&] { sum_places_atomic(rows[0].at, sums.data(), by, weights.data(), kTopK, packs); });
-  run(tokens, 64, [&] { sum_places_ordered(y.data(), rows.data(), places.data(), weights.data(), kTopK, packs); });
+  run(tokens, 64, [&] { sum_places_ordered(y.data(), rows.data(), places.data(), weights.data(), 1, kTopK, packs); });
   run(count, 64, [&] {
     sum_places_backward(d_rows.data(), y.data(), rows.data(), d_weights.data(), by, weights.data(), kTopK, packs);
   });

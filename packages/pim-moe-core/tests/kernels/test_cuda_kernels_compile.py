@@ -8,7 +8,7 @@ import pytest
 
 import pim_moe_core
 from fng.cuda import compile_source, row_macros
-from pim_moe_core._cuda_sources import GATED_ROWS, reader_of
+from pim_moe_core._cuda_sources import GATED_ROWS, GATED_TILES, format_macros, tile_for
 from pim_moe_core._formats import BLOCKS, parts_of
 
 pytestmark = [
@@ -21,13 +21,14 @@ ATOMIC_ADD = r"(atom|red)\.global\.add\.f32"
 WIDE = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
 
-def kernels_of(source, architecture, macros=()):
-    """Each kernel's PTX, once it is known that none spills and that the launcher can pass its arguments."""
+def kernels_of(source, architecture, macros=(), spilled=0):
+    """Each kernel's PTX, once it is known that none spills more bytes and that the launcher can pass its arguments."""
     compiled = compile_source(source, architecture, [*macros, "--ptxas-options=-v", "--no-cache"])
     kernels = dict(re.findall(r"\.entry (\w+)(.*?)^}", compiled.ptx, re.DOTALL | re.MULTILINE))
     assert "warning" not in compiled.log
     for name, ptx in kernels.items():
-        assert re.search(rf"properties for {name}\n.* 0 bytes stack frame, 0 bytes spill stores", compiled.log)
+        frame = re.search(rf"properties for {name}\n.* (\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log)
+        assert max(map(int, frame.groups())) <= spilled
         assert set(re.findall(r"\.param \.\D(\d+)", ptx.partition(")")[0])) == {"64"}
     return kernels
 
@@ -63,9 +64,22 @@ def test_every_integer_format_has_a_kernel_that_expands_it(architecture):
 
 @pytest.mark.parametrize("format", [None, "int4", "mxfp4", "fp8"])
 def test_the_kernels_for_few_tokens_keep_their_loads_behind_the_wait(architecture, format):
-    macros = reader_of(format and parts_of(format, 32)[0], 8)[2]
+    macros = format_macros(format and parts_of(format, 32)[0], True)
     kernels = kernels_of(GATED_ROWS.source, architecture, [*row_macros("bfloat16", True), *macros])
     for ptx in kernels.values():
         assert ".nc." not in ptx and re.search(f"ld{WIDE}", ptx) and not re.search(r"\b(atom|red)\.", ptx)
         assert ("griddepcontrol.wait" in ptx) == (architecture != "sm_80")
     assert len(kernels) == 3
+
+
+@pytest.mark.parametrize(("format", "share"), [(None, 8), (None, 64), ("int4", 8), ("mxfp4", 64), ("fp8", 8)])
+def test_the_tiles_use_the_tensor_cores_and_keep_their_loads_behind_the_wait(architecture, format, share):
+    part = format and parts_of(format, 32)[0]
+    macros = *row_macros("bfloat16", True), *format_macros(part, True), *tile_for(part, share).macros
+    # This one takes all 255 registers. An array that has left them would be 64 bytes or more.
+    kernels = kernels_of(GATED_TILES.source, architecture, macros, spilled=16 * (format == "mxfp4"))
+    for ptx in kernels.values():
+        assert "mma.sync" in ptx and ".nc." not in ptx and not re.search(r"\b(atom|red)\.", ptx)
+        assert bool(re.search(f"ld{WIDE}", ptx)) == (format in (None, "fp8"))
+        assert ("griddepcontrol.wait" in ptx) == (architecture != "sm_80")
+    assert len(kernels) == 2

@@ -7,7 +7,7 @@ import pytest
 import pim_moe_core
 from emulator.building import run_program
 from fng.cuda import row_macros
-from pim_moe_core._cuda_sources import reader_of
+from pim_moe_core._cuda_sources import format_macros, tile_for
 from pim_moe_core._formats import parts_of
 
 KERNELS = Path(pim_moe_core.__file__).with_name("kernels")
@@ -52,6 +52,26 @@ def test_a_damaged_kernel_fails(sanitizer, change, finding):
 )
 def test_the_kernels_for_few_tokens(sanitizer, format, change, finding):
     sources = KERNELS / "few_rows.cu", Path(__file__).with_name("sanitized_few_rows.cpp")
-    macros = reader_of(format and parts_of(format, 32)[0], 8)[2]
+    macros = format_macros(format and parts_of(format, 32)[0], False)
     result = run_program(sources, sanitizer, [*row_macros("bfloat16", True), *macros], change)
+    assert (bool(result.returncode), bool(result.stderr)) == (bool(finding),) * 2 and finding in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "format", "change", "finding"),
+    [
+        ("tsan", None, None, ""),
+        ("asan", "mxfp4", None, ""),
+        ("tsan", None, ("__syncthreads();", ""), "data race"),
+        ("asan", None, ("threadIdx.x % 4, count - 1)", "threadIdx.x % 4, count)"), "heap-buffer-overflow"),
+    ],
+    ids=str,
+)
+def test_the_tiles(sanitizer, format, change, finding):
+    sources, part = (
+        (KERNELS / "tiles.cu", Path(__file__).with_name("sanitized_tiles.cpp")),
+        format and parts_of(format, 32)[0],
+    )
+    macros = *row_macros("bfloat16", True), *format_macros(part, False), *tile_for(None, 8).macros
+    result = run_program(sources, sanitizer, macros, change)
     assert (bool(result.returncode), bool(result.stderr)) == (bool(finding),) * 2 and finding in result.stderr

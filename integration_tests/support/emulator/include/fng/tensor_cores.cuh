@@ -24,7 +24,8 @@ inline void check_aligned(const void* address) {
 
 namespace fng {
 
-inline void start_copy(void* to, const void* from, bool inside) {
+inline void start_copy(void* to, const void* from, bool inside, bool wanted = true) {
+  if (!wanted) return;
   emulator::Copies& own = emulator::copies[threadIdx.x];
   emulator::check_aligned(to);
   emulator::check_aligned(from);
@@ -57,6 +58,22 @@ void load_matrices(unsigned (&to)[4], const void* row) {
                     << 16 * half;
     }
   }
+}
+
+template <class Half>
+unsigned two_halves(Half low, float first, float second) {
+  Half high;
+  low.set(first), high.set(second);
+  return low.bits | unsigned{high.bits} << 16;
+}
+
+// The same where the result is exact in float32.
+inline unsigned fma_of_pairs(unsigned a, unsigned b, unsigned c) {
+  const auto one = [&](int shift) {
+    const auto value = [&](unsigned word) { return __uint_as_float(word >> shift << 16); };
+    return value(a) * value(b) + value(c);
+  };
+  return two_halves(bfloat16{}, one(0), one(16));
 }
 
 template <class Half>

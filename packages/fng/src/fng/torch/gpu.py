@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from fng.cuda import Stream
+from fng.cuda import Stream, capability
 
 __all__ = [
     "Event",
@@ -15,6 +15,7 @@ __all__ = [
     "is_capturing",
     "is_gpu",
     "is_vouched_for",
+    "major_version",
     "pinned",
     "vouch_for",
 ]
@@ -27,6 +28,13 @@ def is_gpu(device: torch.device) -> bool:
 def index_of(device: torch.device) -> int:
     """For the device of a tensor, which always has one."""
     return device.index or 0
+
+
+def major_version(device: torch.device) -> int:
+    """That of its compute capability. It can be traced."""
+    if torch.compiler.is_compiling():
+        return int(torch.cuda.get_device_properties(device).major)
+    return capability(device.index)[0]
 
 
 def current_stream(device: torch.device) -> Stream:

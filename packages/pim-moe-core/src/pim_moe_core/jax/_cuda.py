@@ -66,7 +66,7 @@ def _gather(x: Array, pairs: Array) -> Array:
 
 
 def _sum_places(rows: Array, weights: Array, places: Array) -> Array:
-    return _on_rows(sources.SUM_PLACES_ORDERED, len(places), rows, places, weights, places.shape[1])
+    return _on_rows(sources.SUM_PLACES_ORDERED, len(places), rows, places, weights, 1, places.shape[1])
 
 
 def _on_rows(kernel: Kernel, count: int, rows: Array, *arguments: Any) -> Array:

@@ -37,16 +37,33 @@ struct alignas(sizeof(Pack)) Words {
 
 __device__ float input(const Words* x, int index) { return x[index / kPack][index % kPack]; }
 
+#if defined(PIM_FORMAT) || defined(PIM_FP8)
+
+// In one access if PIM_QUADS says that every row starts at a multiple of 16 bytes.
+__device__ Quad quad_at(const void* address) {
+  struct alignas(PIM_QUADS ? 16 : 4) Aligned {
+    Bits at[4];
+  };
+  const Aligned words = *static_cast<const Aligned*>(address);
+  return {{words.at[0], words.at[1], words.at[2], words.at[3]}};
+}
+
+#endif
 #if defined(PIM_FORMAT)
 
 using Format = formats::PIM_FORMAT;
 constexpr bool kLong = Format::kWeights > 32;
 constexpr int kUnit = Format::kPiece, kRows = kLong ? 2 : 4, kAhead = 1;
 
+// A byte's code less the format's zero. In the mantissa of a power of two it is a float, which spares a slow
+// conversion.
+__device__ float code_of(Bits four, int index) {
+  return as_float(__byte_perm(four, 0x4B000000, 0x7440 + index)) - (8388608.0f + Format::kZero);
+}
+
 struct Multiplier {
   static constexpr int kGroups = Format::kPiece / Format::kGroup;
-  // A code that is put into the mantissa of a power of two is a float already, which spares a slow conversion. With a
-  // power as small as 128 it can be taken off for a whole group at once, at the cost of about 5 bits of a float32.
+  // A power as small as 128 can be taken off for a whole group at once, at the cost of about 5 bits of a float32.
   static constexpr bool kRaised = Format::kMost < 128 && sizeof(Element) == 2;
   const Words* x;
   float scales[kGroups], mins[kGroups], products[kGroups], inputs[kGroups];
@@ -57,8 +74,7 @@ struct Multiplier {
     const int group = 4 * index / Format::kGroup;
     PIM_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float weight = kRaised ? as_float(__byte_perm(four, 0x43000000, 0x7044 + (i << 8)))
-                                   : as_float(__byte_perm(four, 0x4B000000, 0x7440 + i)) - (8388608.0f + Format::kZero);
+      const float weight = kRaised ? as_float(__byte_perm(four, 0x43000000, 0x7044 + (i << 8))) : code_of(four, i);
       products[group] += weight * input(x, 4 * index + i);
       inputs[group] += input(x, 4 * index + i);
     }
@@ -91,14 +107,27 @@ struct Unit {
     for (int i = 0; i <= kLast && !kLong; ++i) loaded[i] = words[i];
   }
 
-  __device__ Bits word(int offset) const {
+  template <int kCount>
+  __device__ void read(Bits* to, int offset) const {
     int index = offset / 4, shift = offset % 4 + lead;
     if (offset % 4 + kMostLead > 4) index += shift / 4, shift %= 4;
-    const Bits* from = kLong ? words : loaded;
-    return __funnelshift_rc(from[index], from[index < kLast ? index + 1 : kLast], 8 * shift);
+    const Bits* from = (kLong ? words : loaded) + index;
+    PIM_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      to[i] = __funnelshift_rc(from[i], from[i + 1 < kCount || index + i < kLast ? i + 1 : i], 8 * shift);
   }
+
+  __device__ Bits word(int offset) const {
+    Bits word;
+    read<1>(&word, offset);
+    return word;
+  }
+
   __device__ Quad quad(int offset) const {
-    return {{word(offset), word(offset + 4), word(offset + 8), word(offset + 12)}};
+    if (kLong && Format::kBytes % 16 == 0 && offset % 16 == 0) return quad_at(words + offset / 4);
+    Quad quad;
+    read<4>(quad.at, offset);
+    return quad;
   }
 
   __device__ float dot(const Words* x) const {
@@ -128,7 +157,7 @@ struct Unit {
   float scale;
 
   __device__ void load(const Byte* row, unsigned number, Shape shape) {
-    codes = reinterpret_cast<const Quad*>(row)[number];
+    codes = quad_at(row + 16 * number);
     scale = reinterpret_cast<const float*>(row + shape.depth)[kUnit * number / unsigned(shape.detail)];
   }
 

@@ -4,18 +4,11 @@
 // the same rows for different tokens, so tokens that share an expert find it in the L2 cache.
 //
 // No pointer is __restrict__, which would let the compiler move a load past the wait for the kernel ahead.
-#include "dots.cuh"
+#include "stack.cuh"
 
 namespace {
 
-constexpr int kWarp = 32, kMostWarps = 8;
-
-// Arguments of all three kernels. A stack's experts lie `stride` bytes apart, and `bias` may be null.
-#define PIM_STACK                                                                                                  \
-  const Byte *stack, const Element *bias, int64 stride, int64 row_bytes, int64 outputs, int64 depth, int64 detail, \
-      int64 lanes
-
-__device__ int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int kMostWarps = 8;
 
 // Gives all of a team its rows' sums. The kernel ahead may still be writing x while the first weights are read.
 __device__ void multiply(float (&sums)[kRows], const Byte* matrix, const int (&rows)[kRows], int row_bytes,
@@ -61,10 +54,10 @@ __device__ void report(int* bad_ids, int expert_ids_out_of_range) {
 }  // namespace
 
 // hidden [T * K, outputs / 2] from x [T, depth]: the first matmul and the gate. Unused slots' rows stay unwritten.
-// `blank` marks one as -1 does. The gate is a ClampedSwiGLU, whose three numbers come as the bits of floats.
+// `blank` marks one as -1 does.
 extern "C" __global__ void __launch_bounds__(256)
-    gated_rows(Element* hidden, const Element* x, const int64* ids, int* bad_ids, int64 blank, PIM_STACK, int64 pairs,
-               int64 top_k, int64 experts, int64 limit_bits, int64 alpha_bits, int64 offset_bits, int64 interleaved) {
+    gated_rows(Element* hidden, const Element* x, const int64* ids, int* bad_ids, int64 blank, PIM_STACK, int64 lanes,
+               int64 pairs, int64 top_k, int64 experts, PIM_GATE) {
   await_previous_kernel();
   let_next_kernel_start();  // only now, since it reads the ids without waiting
   const unsigned pair = blockIdx.x % unsigned(pairs), tile = blockIdx.x / unsigned(pairs);
@@ -75,23 +68,16 @@ extern "C" __global__ void __launch_bounds__(256)
   const int width = outputs / 2, first = team_of(tile * blockDim.x + threadIdx.x, lanes) * (kRows / 2);
   int rows[kRows];
   PIM_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    const int column = smaller(first + i / 2, width - 1);
-    rows[i] = interleaved ? 2 * column + i % 2 : column + i % 2 * width;
-  }
+  for (int i = 0; i < kRows; ++i) rows[i] = gate_row(first + i / 2, i % 2, width, interleaved);
   float sums[kRows] = {};
   multiply(sums, stack + expert * stride, rows, row_bytes, x + pair / unsigned(top_k) * depth, {int(depth), detail},
            lanes);
 
-  const float limit = as_float(limit_bits), alpha = as_float(alpha_bits), offset = as_float(offset_bits);
   PIM_UNROLL
   for (int i = 0; i < kRows; i += 2) {
     float gate = sums[i], up = sums[i + 1];
     if (bias) gate += bias[expert * outputs + rows[i]].get(), up += bias[expert * outputs + rows[i + 1]].get();
-    // Written so that NaN passes through.
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up < -limit ? -limit : up;
-    const float value = gate / (1.0f + expf(-alpha * gate)) * (up + offset);
+    const float value = gated(gate, up, limit_bits, alpha_bits, offset_bits);
     if (leads(lanes) && first + i / 2 < width) hidden[int64{pair} * width + first + i / 2].set(value);
   }
 }
@@ -99,8 +85,8 @@ extern "C" __global__ void __launch_bounds__(256)
 // y [T, outputs] from hidden [T * K, depth]: the second matmul and the weighted sum, in a fixed order. The warps of a
 // block share a token's slots. `weights` are float32 if `wide`, and else of the rows' dtype.
 extern "C" __global__ void __launch_bounds__(256)
-    summed_rows(Element* y, const Element* hidden, const int64* ids, const void* weights, PIM_STACK, int64 wide,
-                int64 tokens, int64 top_k, int64 experts) {
+    summed_rows(Element* y, const Element* hidden, const int64* ids, const void* weights, PIM_STACK, int64 lanes,
+                int64 wide, int64 tokens, int64 top_k, int64 experts) {
   __shared__ float parts[kMostWarps][kWarp * kRows];
   const unsigned token = blockIdx.x % unsigned(tokens), warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const int count = team_of(kWarp, lanes) * kRows, start = blockIdx.x / unsigned(tokens) * count;
@@ -113,8 +99,7 @@ extern "C" __global__ void __launch_bounds__(256)
   for (int64 pair = token * top_k + warp; pair < (token + 1) * top_k; pair += warps) {
     const int64 expert = ids[pair];
     if (uint64(expert) >= uint64(experts)) continue;
-    const float weight =
-        wide ? static_cast<const float*>(weights)[pair] : static_cast<const Element*>(weights)[pair].get();
+    const float weight = number_at(weights, pair, wide);
     const Byte* matrix = stack + expert * stride;
     float sums[kRows] = {};
     multiply(sums, matrix, rows, row_bytes, hidden + pair * depth, {int(depth), detail}, lanes);
@@ -136,7 +121,8 @@ extern "C" __global__ void __launch_bounds__(256)
 }
 
 // y [T, outputs] from x [T, depth], by one matrix.
-extern "C" __global__ void __launch_bounds__(256) plain_rows(Element* y, const Element* x, PIM_STACK, int64 tokens) {
+extern "C" __global__ void __launch_bounds__(256)
+    plain_rows(Element* y, const Element* x, PIM_STACK, int64 lanes, int64 tokens) {
   const unsigned token = blockIdx.x % unsigned(tokens), tile = blockIdx.x / unsigned(tokens);
   const int first = team_of(tile * blockDim.x + threadIdx.x, lanes) * kRows;
   int rows[kRows];

@@ -34,6 +34,7 @@ __device__ int lanes_with(bool condition) { return __popc(__ballot_sync(0xFFFFFF
 extern "C" __global__ void __launch_bounds__(1024) route(const int64* __restrict__ ids, int64 count, int* offsets,
                                                          int* pairs, int* places, int* bad_ids, int64 blank) {
   __shared__ int lower_in[kWarp], own_in[kWarp], bad_in[kWarp];
+  let_next_kernel_start();
   const int experts = gridDim.x - 1, block = blockIdx.x;
   const int warps = blockDim.x / kWarp, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const unsigned steps = (unsigned(count) + blockDim.x - 1) / blockDim.x, first = warp * steps * kWarp + lane;

@@ -18,15 +18,27 @@ extern "C" __global__ void sum_places_atomic(const Element* __restrict__ rows, f
     atomicAdd(sums + token * width + i, weight * rows[place * width + i].get());
 }
 
-// The deterministic form: one block for each token of y [T, H] adds its rows in slot order.
-extern "C" __global__ void sum_places_ordered(Pack* __restrict__ y, const Pack* __restrict__ rows, const int* places,
-                                              const float* weights, int64 top_k, int64 packs) {
-  const int64 token = blockIdx.x;
+// The deterministic form: one block for each token of y [T, H] adds its rows in slot order. `weights` are float32 if
+// `wide`, and else of the rows' dtype. No pointer is __restrict__, which would let a load pass the wait.
+extern "C" __global__ void sum_places_ordered(Pack* y, const Pack* rows, const int* places, const void* weights,
+                                              int64 wide, int64 top_k, int64 packs) {
+  constexpr int kAtOnce = 8;  // rows on their way before the first is awaited
+  const int64 token = blockIdx.x, end = (token + 1) * top_k;
+  await_previous_kernel();
   for (int64 i = threadIdx.x; i < packs; i += blockDim.x) {
     Sum sum;
-    for (int64 pair = token * top_k; pair < (token + 1) * top_k; ++pair) {
-      const int64 place = places[pair];
-      if (place >= 0) sum.add(rows[place * packs + i], weights[pair]);
+    for (int64 first = token * top_k; first < end; first += kAtOnce) {
+      Pack terms[kAtOnce] = {};
+      float factors[kAtOnce] = {};
+#pragma unroll
+      for (int slot = 0; slot < kAtOnce; ++slot) {
+        const int64 pair = first + slot, place = pair < end ? places[pair] : -1;
+        if (place < 0) continue;
+        terms[slot] = rows[place * packs + i];
+        factors[slot] = number_at(weights, pair, wide);
+      }
+#pragma unroll
+      for (int slot = 0; slot < kAtOnce; ++slot) sum.add(terms[slot], factors[slot]);
     }
     y[token * packs + i] = sum.rounded();
   }

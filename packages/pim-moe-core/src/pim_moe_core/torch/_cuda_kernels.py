@@ -67,14 +67,14 @@ def swiglu_backward(d_out: Tensor, rows: Tensor, route: Route) -> Tensor:
 
 
 def sum_places(rows: Tensor, route: Route, weights: Tensor) -> Tensor:
-    """[T, H]: the sum of each token's rows [P, H], by weights [T, K]."""
+    """[T, H]: the sum of each token's rows [P, H], by weights [T, K], which may also have the rows' dtype."""
     width = rows.shape[1]
     if not is_atomic():
         y = rows.new_empty(route.tokens, width)
-        _launch(
-            sources.SUM_PLACES_ORDERED, y.shape, (y, rows), route.places.data_ptr(), weights.data_ptr(), route.top_k
-        )
+        terms = route.places.data_ptr(), weights.data_ptr(), weights.dtype == torch.float32, route.top_k
+        _launch(sources.SUM_PLACES_ORDERED, y.shape, (y, rows), *terms)
         return y
+    weights = weights.float()
     sums = weights.new_zeros(route.tokens, width)
     arguments = sums.data_ptr(), route.pairs.data_ptr(), weights.data_ptr(), route.top_k
     _launch(sources.SUM_PLACES_ATOMIC, rows.shape, (rows,), *arguments)

@@ -1,4 +1,4 @@
-"""The experts' matmuls on CUDA: torch's grouped kernel where there is one, else cuBLAS for each expert."""
+"""The experts' matmuls on CUDA: our tiles, torch's grouped kernel, or else cuBLAS for each expert."""
 
 from itertools import pairwise
 
@@ -8,12 +8,15 @@ from torch import Tensor
 from fng.cuda import capability
 from fng.torch import gpu
 from pim_hbm_bypass.torch import empty_like_stack, lie_transposed
+from pim_moe_core.torch import _cuda_tiles as tiles
 from pim_moe_core.torch._cuda_kernels import expand
 from pim_moe_core.torch._packed import Packed, is_packed
 
 
 def grouped_matmul(rows: Tensor, offsets: Tensor, stacks: list[Tensor]) -> Tensor:
     """[P, N]: each expert's rows [P, M] by its matrix [N, M]. Rows from offsets[-1] on stay unwritten."""
+    if _takes_tiles(rows, filled := [stack for stack in stacks if len(stack)]):
+        return tiles.matmul(rows, offsets, filled)
     if is_packed(stacks):
         return _packed_matmul(rows, offsets, stacks)
     outputs, dtype = stacks[0].shape[1], rows.dtype
@@ -40,6 +43,15 @@ def grouped_matmul(rows: Tensor, offsets: Tensor, stacks: list[Tensor]) -> Tenso
                     torch.mm(rows[start:end], stack[expert - first].to(dtype).T, out=out[start:end])
         first = last
     return out
+
+
+def _takes_tiles(rows: Tensor, stacks: list[Tensor]) -> bool:
+    """Where they are quicker, and in a graph that has no other way."""
+    if not stacks or not all(tiles.reads(stack, len(rows), rows.dtype) for stack in stacks):
+        return False
+    if tiles.is_quicker(stacks[0], len(rows), sum(map(len, stacks))):
+        return True
+    return gpu.is_capturing(rows.device) and bool(is_packed(stacks) or len(stacks) > 1 or _obstacle(stacks[0], rows))
 
 
 def _packed_matmul(rows: Tensor, offsets: Tensor, stacks: list[Packed]) -> Tensor:
@@ -82,7 +94,7 @@ def _read(offsets: Tensor, obstacle: str | None) -> list[int]:
     if gpu.is_capturing(offsets.device):
         raise RuntimeError(
             f"Cannot capture this layer in a CUDA graph: {obstacle}, so the host must read each expert's row "
-            "count. Run it outside the graph, or use one aligned bfloat16 stack on sm_90 or sm_100."
+            "count. Run it outside the graph, or see which layers a graph can hold in docs/cuda.md."
         )
     return offsets.tolist()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class ClampedSwiGLU(NamedTuple):
-    """An `activation` for `moe` that runs inside the kernel when no gradient is needed, on a GPU for few tokens.
+    """An `activation` for `moe` that runs inside the kernel when no gradient is needed.
 
     With g = min(gate, limit), it is g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + offset).
     gpt-oss has ClampedSwiGLU(7, 1.702, 1, interleaved=True).

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fng.torch import check_routing, check_tensor, dtype_name, gpu
 from pim_hbm_bypass.torch import stacks_of
-from pim_moe_core.torch import _cpu, _cuda_few, _gradients, _ops  # noqa: F401  (_gradients registers the ops' backward)
+from pim_moe_core.torch import _cpu, _cuda, _cuda_fused, _gradients, _ops  # noqa: F401  (_gradients registers the ops' backward)
 from pim_moe_core.torch._gate import SWIGLU, ClampedSwiGLU
 from pim_moe_core.torch._ops import back_end
 from pim_moe_core.torch._packed import Packed, is_packed
@@ -40,7 +40,7 @@ def moe(
             Or a `Packed`, with x in any dtype. A list of stacks counts as their concatenation.
         down: [E, H, F], likewise.
         activation: maps the first matmul's rows to the second's, each row by itself.
-            By default SwiGLU. That is fused into the kernel, and so is a `ClampedSwiGLU`, on a GPU for few tokens.
+            By default SwiGLU. That is fused into the kernel, and without gradients so is a `ClampedSwiGLU`.
         gate_up_bias: [E, 2F].
         down_bias: [E, H], which is inside the weighted sum.
     """
@@ -66,21 +66,19 @@ def moe(
             )
         y: Tensor
         inputs = x, weights, *first, *second, *biases
-        # Both fused layers take the routing weights as most routers give them, which saves a conversion.
+        # The whole layers take the routing weights as most routers give them, which saves a conversion.
         given = x.dtype if weights.dtype == x.dtype else torch.float32
         if not gpu.is_gpu(device):
             if not _is_recorded(*inputs):
                 ids, weights = _plain(expert_ids, torch.int64), _plain(weights, given)
                 return _cpu.moe(x, ids, weights, first, second, *biases, gate)
-        elif not _needs_gradient(*inputs) and _cuda_few.fits(expert_ids.numel(), first, second, dtype=x.dtype):
-            run = _ops.few_tokens if _is_recorded() else _cuda_few.moe
+        elif not _needs_gradient(*inputs) and (fused := _cuda_fused.layer_for(expert_ids.numel(), first, second, x)):
+            run = _ops.fused if _is_recorded() else fused
             return run(x, _plain(expert_ids, torch.int64), _plain(weights, given), first[0], second[0], *biases, gate)
-        weights = _plain(weights, torch.float32)
-        if activation is None and not _is_recorded(*inputs):
-            ids = _plain(expert_ids, torch.int64)
-            return back_end(x).moe(x, ids, weights, first, second, *biases)  # type: ignore[no-any-return]
+        elif activation is None and not _is_recorded(*inputs):
+            return _cuda.moe(x, _plain(expert_ids, torch.int64), _plain(weights, given), first, second, *biases)
         if activation is None and not (is_packed(first) or is_packed(second)):
-            y, _ = _ops.moe(x, *route(expert_ids, experts), weights, first, second, *biases)
+            y, _ = _ops.moe(x, *route(expert_ids, experts), _plain(weights, torch.float32), first, second, *biases)
             return y
     routed = route(expert_ids, experts)
     rows = gate(_product(x, routed, None, first, biases[0], True, False))
@@ -98,10 +96,10 @@ def linear(x: Tensor, matrix: Packed, bias: Tensor | None = None) -> Tensor:
         check_tensor("bias", bias, (outputs,), _required_dtype(x), x.device)
     if gpu.is_gpu(x.device) or _is_recorded(x, bias):
         rows, stack = x.reshape(-1, inputs), matrix[None]
-        if not _is_recorded(x, bias) and _cuda_few.fits(len(rows), [stack], dtype=x.dtype):
+        if not _is_recorded(x, bias):
             rows = _rows("x", rows, "T", [stack])
-            y = _cuda_few.linear(rows, stack, None if bias is None else _plain(bias, rows.dtype))
-            return y.view(*x.shape[:-1], outputs)
+            if (y := _cuda_fused.linear(rows, stack, None if bias is None else _plain(bias, rows.dtype))) is not None:
+                return y.view(*x.shape[:-1], outputs)
         routed = route(rows.new_zeros(rows.shape[0], 1, dtype=torch.int64), 1)
         # In bands, since the way back, and a GPU, need room for all of a product's rows.
         whole = matrix.transposed or len(matrix.parts) > 1

@@ -14,7 +14,8 @@ from torch.library import custom_op
 
 from fng.torch import gpu
 from pim_hbm_bypass.torch import empty_like_stack, stacks_of
-from pim_moe_core.torch import _cpu, _cuda, _cuda_few
+from pim_moe_core.torch import _cpu, _cuda, _cuda_few, _cuda_fused
+from pim_moe_core.torch._cuda_stacks import is_readable
 from pim_moe_core.torch._gate import ClampedSwiGLU
 from pim_moe_core.torch._packed import Packed
 from pim_moe_core.torch._route import Route
@@ -66,7 +67,7 @@ def _(
     return x.new_empty(x.shape), x.new_empty(pairs.shape[0], gate_up[0].shape[1])
 
 
-def few_tokens(
+def fused(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
@@ -76,16 +77,16 @@ def few_tokens(
     down_bias: Tensor | None,
     gate: ClampedSwiGLU,
 ) -> Tensor:
-    """`_cuda_few.moe` as an op, which has no gradient. Any graph can hold it."""
+    """The layer of `_cuda_fused` as an op, which has no gradient. Any graph can hold it."""
     stacks = [each.data if isinstance(each, Packed) else each for each in (gate_up, down)]
     formats = [each.format if isinstance(each, Packed) else "" for each in (gate_up, down)]
     numbers = [float(gate.limit), float(gate.alpha), float(gate.offset), float(gate.interleaved)]
-    y: Tensor = _few_tokens(x, ids, weights, *stacks, gate_up_bias, down_bias, *formats, numbers)
+    y: Tensor = _fused(x, ids, weights, *stacks, gate_up_bias, down_bias, *formats, numbers)
     return y
 
 
-@custom_op("pim_moe::few_tokens", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
-def _few_tokens(
+@custom_op("pim_moe::fused", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+def _fused(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
@@ -99,14 +100,16 @@ def _few_tokens(
 ) -> Tensor:
     first = Packed(gate_up, gate_up_format, x.shape[1]) if gate_up_format else gate_up
     second = Packed(down, down_format, first.shape[1] // 2) if down_format else down
-    if not _cuda_few.fits(ids.numel(), [first], [second], dtype=x.dtype):
+    if not (is_readable(first, x.dtype) and is_readable(second, x.dtype)):
         raise RuntimeError("These experts do not lie as those did for which the layer was traced. Clone them.")
     limit, alpha, offset, interleaved = gate
     biases, clamped = (_dense(gate_up_bias), _dense(down_bias)), ClampedSwiGLU(limit, alpha, offset, bool(interleaved))
-    return _cuda_few.moe(x.contiguous(), ids.contiguous(), weights.contiguous(), first, second, *biases, clamped)
+    # The tracer could not see whether the stacks are aligned, which only the tiles need.
+    run = _cuda_fused.layer_for(ids.numel(), [first], [second], x) or _cuda_few.moe
+    return run(x.contiguous(), ids.contiguous(), weights.contiguous(), first, second, *biases, clamped)
 
 
-@_few_tokens.register_fake
+@_fused.register_fake
 def _(x: Tensor, *rest: object) -> Tensor:
     return x.new_empty(x.shape)
 

@@ -34,6 +34,11 @@ struct alignas(kPack * sizeof(Element)) Pack {
   Element at[kPack];
 };
 
+// From an array of float32 if `wide`, and else of the rows' dtype.
+__device__ inline float number_at(const void* numbers, int64 index, bool wide) {
+  return wide ? static_cast<const float*>(numbers)[index] : static_cast<const Element*>(numbers)[index].get();
+}
+
 // A pack's running sum, in fp32.
 struct Sum {
   float at[kPack] = {};

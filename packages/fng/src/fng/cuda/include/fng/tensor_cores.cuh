@@ -9,11 +9,12 @@
 
 namespace fng {
 
-// Starts to copy 16 bytes to shared memory. Unless `inside`, it reads nothing and writes zeros.
-__device__ inline void start_copy(void* to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+// Starts to copy 16 bytes to shared memory. Unless `inside`, it reads nothing and writes zeros. Unless `wanted`, it
+// does nothing, and needs no branch for that.
+__device__ inline void start_copy(void* to, const void* from, bool inside, bool wanted = true) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "r"(inside ? 16 : 0)
+               : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "r"(inside ? 16 : 0), "r"(int{wanted})
                : "memory");
 }
 
@@ -42,6 +43,26 @@ __device__ void load_matrices(unsigned (&to)[4], const void* row) {
                  : "r"(address)
                  : "memory");
   }
+}
+
+// Two values rounded to nearest, with the first in the low half of the word.
+__device__ inline unsigned two_halves(bfloat16, float first, float second) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  return word;
+}
+
+__device__ inline unsigned two_halves(float16, float first, float second) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  return word;
+}
+
+// a * b + c, for both bfloat16 values of each word, rounded once.
+__device__ inline unsigned fma_of_pairs(unsigned a, unsigned b, unsigned c) {
+  unsigned word;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+  return word;
 }
 
 // A warp adds a [16, 16] times b [8, 16] transposed to sums [16, 8]. All are in pieces of 8 x 8, held as above:

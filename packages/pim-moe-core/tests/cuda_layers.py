@@ -1,0 +1,25 @@
+"""What the tests of the fused CUDA kernels share."""
+
+from emulator import DEVICE
+from layers import random_layer
+from packed_layers import EVERY_FORMAT, random_packed
+from pim_moe_core.torch import ClampedSwiGLU, _cuda_few, _cuda_tiles, _packed
+
+GPT_OSS = ClampedSwiGLU(0.7, 1.702, 1, interleaved=True)
+READABLE = [each for each in EVERY_FORMAT if each not in ("f32", "f16", "bf16", "fp8_16x12")]
+
+
+def forget_grids():
+    for cached in _packed._grid, _cuda_few._layer, _cuda_few._linear, _cuda_tiles._layer, _cuda_tiles._matmul:
+        cached.cache_clear()
+
+
+def has_long_blocks(format):
+    return format[-2:] == "_k" or format[:3] in ("iq1", "iq2", "iq3") or format == "iq4_xs"
+
+
+def packed_layer(format, tokens, hidden, width, experts, top_k, dtype):
+    """The inputs, the packed stacks, and their values."""
+    inputs = random_layer(tokens, hidden, 1, experts, top_k, dtype, DEVICE)[:3]
+    stacks = random_packed(format, experts, 2 * width, hidden), random_packed(format, experts, hidden, width, seed=1)
+    return inputs, *([each.to(DEVICE) for each in both] for both in zip(*stacks, strict=True))
