@@ -83,8 +83,10 @@ def output_of(model, seed):
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(1, 128, (1 + seed, 7 + 2 * seed), generator=generator)
     if "Talker" in type(model).__name__:  # which has no text embedding
-        return model(inputs_embeds=torch.randn(*ids.shape, 32, generator=generator), use_cache=False)[0]
-    return model(ids, use_cache=False)[0]
+        return model(inputs_embeds=torch.randn(*ids.shape, 32, generator=generator).to(model.device), use_cache=False)[
+            0
+        ]
+    return model(ids.to(model.device), use_cache=False)[0]
 
 
 def _build(model_class, own):
