@@ -65,6 +65,8 @@ def sync(session: nox.Session, *arguments: str) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     # A thread that spins would take the core that the other lane needs.
     session.env["OMP_WAIT_POLICY"] = "passive"
+    # Tests that are not about a GPU expect models on the CPU. The sessions that want one show it again.
+    session.env["CUDA_VISIBLE_DEVICES"] = ""
     variables = {} if session.venv_backend == "none" else {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
     session.run_install("uv", "sync", "--no-default-groups", "--quiet", *arguments, env=variables, external=True)
 
@@ -132,7 +134,9 @@ def lowest(session: nox.Session) -> None:
         ]
     groups = tomllib.loads(Path("pyproject.toml").read_text())["dependency-groups"]
     sources = [os.path.abspath(f"packages/{package}") for package in PACKAGES]
-    session.env.update(PYTHONDONTWRITEBYTECODE=None, OMP_WAIT_POLICY="passive", HF_HUB_OFFLINE="1")
+    session.env.update(
+        PYTHONDONTWRITEBYTECODE=None, OMP_WAIT_POLICY="passive", HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES=""
+    )
     # Outside the workspace, whose constraints would choose the versions that CI tests.
     with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
         Path("ranges.txt").write_text("\n".join(ranges))
@@ -201,6 +205,9 @@ def integration(session: nox.Session) -> None:
     if not has_gpu and arguments != session.posargs:
         session.error("--require-gpu was given, but nvidia-smi lists no GPU.")
     use_workspace(session, "test", "tools", "clients", "bench", *["gpu"] * has_gpu)
+    del session.env["CUDA_VISIBLE_DEVICES"]
+    # Ranks are forked, which fails once their parent has started CUDA, and several share the card.
+    session.env.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     if has_gpu:
         session.run("tools/test-gpu", external=True)
     session.run("pytest", "integration_tests", "README.md", "docs", *arguments)
@@ -210,6 +217,7 @@ def integration(session: nox.Session) -> None:
 def rdma(session: nox.Session) -> None:
     """The verbs transport, on this machine's card, or else on Soft-RoCE in a virtual machine."""
     sync(session, "--group", "test", "--compile-bytecode", *["--extra=cuda13"] * finds_gpu())
+    del session.env["CUDA_VISIBLE_DEVICES"]
     # Apart, since the first test of a run decides what all its ranks have imported already.
     run_on_verbs(session, "rdma", *VERBS_TESTS)
     # On a mock card. It also builds the emulated kernels, for which the virtual machine is too slow.

@@ -29,6 +29,7 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @pytest.mark.parametrize("offset", [0, 3, 8])
 def test_the_kernel_gives_the_checksums_of_the_library(offset, monkeypatch):

@@ -43,6 +43,7 @@ def compare_with_the_host(rank, kind, dtype, width):
     plain.close()
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @every_kind
 @pytest.mark.parametrize(

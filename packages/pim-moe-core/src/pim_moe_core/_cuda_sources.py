@@ -36,10 +36,8 @@ class Tile(NamedTuple):
 
 def tile_for(part: Part | None, share: float) -> Tile:
     """For experts that have `share` rows on average. These were the quickest on an H100."""
-    weights, _ = unit_of(part, 8)
-    if share <= 8:
-        return Tile(16, 2, 128 if weights < 32 else 256)
-    return Tile(64, 2 if weights > 32 else 4, 256 if part else 128)
+    threads, is_long = 256 if part else 128, unit_of(part, 8)[0] > 32
+    return Tile(16, 2, threads) if share <= 8 else Tile(64, 2 if is_long else 4, threads)
 
 
 def format_macros(part: Part | None, aligned: bool) -> tuple[str, ...]:

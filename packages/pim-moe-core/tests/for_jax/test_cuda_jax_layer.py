@@ -31,6 +31,7 @@ def real(*values):
     return pytest.param(*values, marks=emulator.needs_real_gpu)
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @pytest.mark.parametrize(
     "sizes",

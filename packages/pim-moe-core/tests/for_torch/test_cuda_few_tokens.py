@@ -19,6 +19,7 @@ def without_tiles(monkeypatch):
     monkeypatch.setattr(_cuda_tiles, "reads", lambda *_: False)
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @every_dtype
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ def test_two_launches_equal_the_reference(launches, dtype, shape):
     assert len(launches) == 4
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @pytest.mark.parametrize("format", FORMATS)
 def test_packed_weights_are_read_as_they_lie(launches, format):
@@ -65,6 +67,7 @@ def test_every_fp8_code_has_torchs_value():
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("moved", ["x", "weights", "bytes"])
 def test_unaligned_tensors(moved):
     def shifted(tensor):

@@ -9,6 +9,7 @@ from packed_layers import EVERY_FORMAT, assert_layer_matches, random_packed
 from pim_moe_core.torch import ClampedSwiGLU, _cuda_matmul, linear, moe, quantize
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @pytest.mark.parametrize("format", EVERY_FORMAT)
 def test_weights_equal_an_independent_librarys_bit_for_bit(format):

@@ -17,6 +17,7 @@ HALVES = [torch.bfloat16, torch.float16]
 FORMATS = READABLE if REAL else ["int4", "mxfp4", "fp8_32x32", "q4_k", "q6_k", "iq3_s"]
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(
@@ -31,6 +32,7 @@ def test_four_launches_equal_the_reference(launches, dtype, shape):
     assert len(launches) == 8
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("seed", range(60 if REAL else 12))
 def test_any_stacks_and_any_load_give_exact_sums_of_small_integers(launches, seed):
     draw = random.Random(seed)
@@ -51,6 +53,7 @@ def test_any_stacks_and_any_load_give_exact_sums_of_small_integers(launches, see
     assert len(launches) == 1 + sum(map(bool, cuts))
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_packed_weight_is_the_one_that_dequantize_gives(launches, format):
     """Rows that hold a single 1 pick the weights out. No row's end is that of a step."""

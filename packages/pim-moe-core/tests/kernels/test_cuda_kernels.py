@@ -46,6 +46,7 @@ def assert_routes_like_reference(ids, experts):
     assert torch.equal(routed.places.flatten(), places)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("experts", [8, 31, 32, 33, 256])
 @pytest.mark.parametrize("top_k", [1, 8])
@@ -63,6 +64,7 @@ def test_routing_at_the_extremes(tokens, top_k, experts):
     assert_routes_like_reference(torch.randint(-1, experts, (tokens, top_k), device=DEVICE), experts)
 
 
+@pytest.mark.sanitized
 @every_dtype
 @every_layout
 def test_gather_and_its_backward(form, dtype, tokens, width, shift):
@@ -77,6 +79,7 @@ def test_gather_and_its_backward(form, dtype, tokens, width, shift):
     assert_matches(kernels.gather_backward(d_out, routed), expected, dtype)
 
 
+@pytest.mark.sanitized
 @pytest.mark.quick
 @every_dtype
 @every_layout
@@ -98,6 +101,7 @@ def test_swiglu_is_accurate_over_the_whole_range():
     torch.testing.assert_close(out[:, 0], expected, rtol=1e-6, atol=1e-35, equal_nan=True)
 
 
+@pytest.mark.sanitized
 @every_dtype
 @every_layout
 def test_sum_places_and_its_backward(form, dtype, tokens, width, shift):

@@ -26,7 +26,7 @@ from pim_moe_core.torch import moe, quantize
 
 _LAYERS = 32  # taken in turn, so that even one token's 4-bit weights leave the L2 cache
 _TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048
-_PACKED_UP_TO = 8
+_PACKED_TOKENS, _TARGET_UP_TO = (1, 2, 4, 8, 64, 512), 8
 _PACKED_TARGETS = {"int4": 1.5, "mxfp4": 1, "fp8": 1}
 _BATCHED_UP_TO = 128  # batched_mm copies 3 MB of weights for each pair
 
@@ -81,12 +81,14 @@ def _measure_packed(arguments: Namespace, device: torch.device) -> Iterator[Spee
             OURS: [[each.with_data(copies(each.data)) for each in packed] for _ in range(_LAYERS)],
             "our bf16": [[copies(each.dequantize(torch.bfloat16)) for each in packed] for _ in range(_LAYERS)],
         }
-        for tokens in (each for each in arguments.tokens or _TOKENS if each <= _PACKED_UP_TO):
+        for tokens in arguments.tokens or _PACKED_TOKENS:
             batches = _batches(tokens, _LAYERS, device)
             passes = {name: partial(one_pass, layers, batches) for name, layers in contenders.items()}
             _check(*(run() for run in passes.values()))
             result = _race({name: _captured(run) for name, run in passes.items()}, _LAYERS, device)
-            yield Speed.of(f"CUDA layer {format} replayed, T={tokens}", result, target)
+            yield Speed.of(
+                f"CUDA layer {format} replayed, T={tokens}", result, target if tokens <= _TARGET_UP_TO else None
+            )
 
 
 def _batches(tokens: int, count: int, device: torch.device) -> list[tuple[Tensor, ...]]:
