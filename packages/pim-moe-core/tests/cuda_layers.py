@@ -1,5 +1,7 @@
 """What the tests of the fused CUDA kernels share."""
 
+import torch
+
 from emulator import DEVICE
 from layers import random_layer
 from packed_layers import EVERY_FORMAT, random_packed
@@ -16,6 +18,11 @@ def forget_grids():
 
 def has_long_blocks(format):
     return format[-2:] == "_k" or format[:3] in ("iq1", "iq2", "iq3") or format == "iq4_xs"
+
+
+def shifted(tensor):
+    """The same values, one element past an aligned address."""
+    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view_as(tensor)
 
 
 def packed_layer(format, tokens, hidden, width, experts, top_k, dtype):

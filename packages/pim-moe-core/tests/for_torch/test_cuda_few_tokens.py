@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cuda_layers import GPT_OSS, READABLE, forget_grids, has_long_blocks, packed_layer
+from cuda_layers import GPT_OSS, READABLE, forget_grids, has_long_blocks, packed_layer, shifted
 from emulator import DEVICE, REAL, capture, needs_real_gpu, on_a_gpu  # noqa: F401
 from fng.torch import gpu
 from layers import assert_matches, every_dtype, random_layer
@@ -70,9 +70,6 @@ def test_every_fp8_code_has_torchs_value():
 @pytest.mark.sanitized
 @pytest.mark.parametrize("moved", ["x", "weights", "bytes"])
 def test_unaligned_tensors(moved):
-    def shifted(tensor):
-        return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view_as(tensor)
-
     (x, *routing), packed, values = packed_layer("int4", 2, 64, 32, 4, 2, torch.float32)
     expected = reference.moe(x, *routing, *values)
     stacks = {

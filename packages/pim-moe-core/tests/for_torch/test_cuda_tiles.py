@@ -1,11 +1,12 @@
 """The kernels that multiply routed rows on the tensor cores, by plain or by packed weights."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from cuda_layers import GPT_OSS, READABLE, has_long_blocks, packed_layer
+from cuda_layers import GPT_OSS, READABLE, has_long_blocks, packed_layer, shifted
 from emulator import DEVICE, REAL, capture, needs_real_gpu, on_a_gpu  # noqa: F401
 from fng.torch import gpu
 from layers import assert_matches, random_layer
@@ -126,17 +127,47 @@ def test_no_kernel_reads_what_the_one_ahead_has_yet_to_write(tokens):
     assert_matches(results[0], reference.moe(*batches[0], weights, *stacks), torch.bfloat16)
 
 
-@pytest.mark.parametrize("stacks", ["packed", "plain", "unaligned"])
+@pytest.mark.parametrize("stacks", ["packed", "plain", "unaligned", "unaligned bytes"])
 def test_compiled_without_gradients(launches, stacks):
     torch.compiler.reset()
     inputs, packed, values = packed_layer("int4", 70, 96, 32, 2, 2, torch.bfloat16)
     plain = [each.bfloat16() for each in values]
-    shifted = [torch.cat([each.flatten()[:1], each.flatten()])[1:].view_as(each) for each in plain]
-    chosen = {"packed": packed, "plain": plain, "unaligned": shifted}[stacks]
-    graphed = REAL and stacks != "unaligned"  # Inductor would align them by a copy
+    chosen = {
+        "packed": packed,
+        "plain": plain,
+        "unaligned": list(map(shifted, plain)),
+        "unaligned bytes": [each.with_data(shifted(each.data)) for each in packed],
+    }[stacks]
+    graphed = REAL and "unaligned" not in stacks  # Inductor would align them by a copy
     how = {"mode": "reduce-overhead"} if graphed else {"backend": "aot_eager"}
     compiled = torch.compile(lambda *batch: moe(*batch, *chosen, activation=GPT_OSS), fullgraph=True, **how)
     for _ in range(4 if REAL else 1):
         launches.clear()
         assert_matches(compiled(*inputs), reference.moe(*inputs, *plain, activation=GPT_OSS), torch.bfloat16)
-    assert len(launches) == (0 if graphed else 2 if stacks == "unaligned" else 4)
+    assert "unaligned" in stacks or len(launches) == (0 if graphed else 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_one_compiled_graph_takes_every_size_in_its_bounds(dtype):
+    torch.compiler.reset()
+    how = {} if REAL else {"backend": "aot_eager"}
+    compiled, stacks = torch.compile(moe, fullgraph=True, **how), random_layer(1, 16, 8, 4, 2, dtype, DEVICE)[3:]
+    least = 8 if dtype == torch.float32 else 2  # which beyond few tokens has other ops
+    for tokens in 20, least, 600:
+        batch = random_layer(tokens, 16, 8, 4, 2, dtype, DEVICE)[:3]
+        for part in batch:
+            torch._dynamo.mark_dynamic(part, 0, min=least, max=4096)
+        with torch.compiler.set_stance("default" if tokens == 20 else "fail_on_recompile"):
+            assert_matches(compiled(*batch, *stacks), reference.moe(*batch, *stacks), dtype)
+
+
+def test_unaligned_stacks_get_no_tiles_while_another_thread_compiles():
+    stack, found = shifted(torch.ones(2, 8, 8, dtype=torch.bfloat16, device=DEVICE)), []
+
+    def backend(graph, inputs):
+        with ThreadPoolExecutor() as pool:
+            found.append(pool.submit(_cuda_tiles.reads, stack, 9, stack.dtype).result())
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(stack)
+    assert found == [False]

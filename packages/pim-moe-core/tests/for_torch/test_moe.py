@@ -271,3 +271,10 @@ def test_gather_reaches_rows_past_32_bit_offsets():
         x[row], ids[row] = value, 0
     out = up(x, route(ids, 1), torch.ones(1, 1, 7168, dtype=torch.bfloat16))
     assert out[:, 0].tolist() == [7168, 2 * 7168]
+
+
+@pytest.mark.parametrize("transform", [torch.func.functionalize, torch.func.vmap, torch.func.grad])
+def test_the_transforms_of_torch_func_are_refused(transform):
+    x, *rest = random_layer(4, 8, 8, 3, 2)
+    with pytest.raises(TypeError, match=r"x is inside a transform of torch\.func"):
+        transform(lambda x: moe(x.view(4, 8), *rest).sum())(x[None])

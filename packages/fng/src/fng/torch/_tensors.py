@@ -29,6 +29,9 @@ def check_tensor(
     # A subclass that dispatches by itself, such as DTensor, has no memory at its address.
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
         raise TypeError(f"{name} is a {type(tensor).__name__} ({tensor.layout}). Pass a dense, local tensor.")
+    # Nor has a wrapper of torch.func, though it may give an address.
+    if not torch.compiler.is_dynamo_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise TypeError(f"{name} is inside a transform of torch.func. Call this outside it, and use torch.autograd.")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"{name} is on {tensor.device}. Move it to the CPU or a CUDA device.")
     found = tensor.shape

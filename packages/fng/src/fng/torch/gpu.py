@@ -32,7 +32,7 @@ def index_of(device: torch.device) -> int:
 
 def major_version(device: torch.device) -> int:
     """That of its compute capability. It can be traced."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return int(torch.cuda.get_device_properties(device).major)
     return capability(device.index)[0]
 

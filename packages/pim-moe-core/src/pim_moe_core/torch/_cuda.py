@@ -1,11 +1,14 @@
 """The layer on CUDA. _ops.py describes the functions. Their arguments are checked and contiguous."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pim_moe_core.torch import _cuda_kernels as kernels
 from pim_moe_core.torch import _cuda_matmul as matmuls
 from pim_moe_core.torch._cuda_ids import checking
+from pim_moe_core.torch._gate import SWIGLU, ClampedSwiGLU
 from pim_moe_core.torch._route import Route
 
 expand = kernels.expand
@@ -20,10 +23,11 @@ def moe(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: list[Tensor],
-    down: list[Tensor],
+    gate_up: list[Any],
+    down: list[Any],
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate: ClampedSwiGLU,
 ) -> Tensor:
     experts = sum([stack.shape[0] for stack in gate_up])
     with checking(ids, experts) as check:
@@ -31,7 +35,7 @@ def moe(
         # One name, so that each buffer is freed as soon as its reader is queued.
         rows = kernels.gather(x, routed)
         rows = _affine(rows, routed, gate_up, gate_up_bias)
-        rows = kernels.swiglu(rows, routed)
+        rows = kernels.swiglu(rows, routed) if gate == SWIGLU else gate(rows).contiguous()
         rows = _affine(rows, routed, down, down_bias)
         return kernels.sum_places(rows, routed, weights)
 

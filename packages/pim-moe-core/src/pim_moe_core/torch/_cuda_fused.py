@@ -21,7 +21,9 @@ def layer_for(pairs: int, gate_up: list[Any], down: list[Any], x: Tensor) -> Cal
     if len(gate_up) != 1 or len(down) != 1:
         return None
     (first,), (second,), dtype = gate_up, down, x.dtype
-    if pairs > first.shape[0] and _takes_tiles(first, pairs, dtype) and _takes_tiles(second, pairs, dtype):
+    # A trace holds the op at every size, so that it needs no guard on the batch.
+    is_due = torch.compiler.is_dynamo_compiling() or pairs > first.shape[0]
+    if is_due and _takes_tiles(first, pairs, dtype) and _takes_tiles(second, pairs, dtype):
         return _cuda_tiles.moe
     return _cuda_few.moe if _takes_few(first, pairs, dtype) and _takes_few(second, pairs, dtype) else None
 
@@ -39,4 +41,5 @@ def _takes_few(stack: Tensor | Packed, pairs: int, dtype: torch.dtype) -> bool:
 
 
 def _takes_tiles(stack: Tensor | Packed, pairs: int, dtype: torch.dtype) -> bool:
-    return _cuda_tiles.is_quicker(stack, pairs, stack.shape[0]) and _cuda_tiles.reads(stack, pairs, dtype)
+    is_due = torch.compiler.is_dynamo_compiling() or _cuda_tiles.is_quicker(stack, pairs, stack.shape[0])
+    return is_due and _cuda_tiles.reads(stack, pairs, dtype)

@@ -44,7 +44,8 @@ def is_readable(stack: Tensor | Packed, dtype: torch.dtype) -> bool:
 
 def start_of(tensor: Tensor) -> int:
     """A tracer has no address, and takes the tensor for an aligned one."""
-    return 0 if torch.compiler.is_compiling() else tensor.data_ptr()
+    # Not is_compiling, which is true on every thread while one compiles.
+    return 0 if torch.compiler.is_dynamo_compiling() else tensor.data_ptr()
 
 
 def described(stack: Tensor | Packed) -> tuple[Matrices, int]:

@@ -75,8 +75,8 @@ def moe(
         elif not _needs_gradient(*inputs) and (fused := _cuda_fused.layer_for(expert_ids.numel(), first, second, x)):
             run = _ops.fused if _is_recorded() else fused
             return run(x, _plain(expert_ids, torch.int64), _plain(weights, given), first[0], second[0], *biases, gate)
-        elif activation is None and not _is_recorded(*inputs):
-            return _cuda.moe(x, _plain(expert_ids, torch.int64), _plain(weights, given), first, second, *biases)
+        elif not _is_recorded(*inputs):
+            return _cuda.moe(x, _plain(expert_ids, torch.int64), _plain(weights, given), first, second, *biases, gate)
         if activation is None and not (is_packed(first) or is_packed(second)):
             y, _ = _ops.moe(x, *route(expert_ids, experts), _plain(weights, torch.float32), first, second, *biases)
             return y

@@ -14,8 +14,7 @@ from torch.library import custom_op
 
 from fng.torch import gpu
 from pim_hbm_bypass.torch import empty_like_stack, stacks_of
-from pim_moe_core.torch import _cpu, _cuda, _cuda_few, _cuda_fused
-from pim_moe_core.torch._cuda_stacks import is_readable
+from pim_moe_core.torch import _cpu, _cuda, _cuda_fused
 from pim_moe_core.torch._gate import ClampedSwiGLU
 from pim_moe_core.torch._packed import Packed
 from pim_moe_core.torch._route import Route
@@ -100,13 +99,12 @@ def _fused(
 ) -> Tensor:
     first = Packed(gate_up, gate_up_format, x.shape[1]) if gate_up_format else gate_up
     second = Packed(down, down_format, first.shape[1] // 2) if down_format else down
-    if not (is_readable(first, x.dtype) and is_readable(second, x.dtype)):
-        raise RuntimeError("These experts do not lie as those did for which the layer was traced. Clone them.")
     limit, alpha, offset, interleaved = gate
     biases, clamped = (_dense(gate_up_bias), _dense(down_bias)), ClampedSwiGLU(limit, alpha, offset, bool(interleaved))
-    # The tracer could not see whether the stacks are aligned, which only the tiles need.
-    run = _cuda_fused.layer_for(ids.numel(), [first], [second], x) or _cuda_few.moe
-    return run(x.contiguous(), ids.contiguous(), weights.contiguous(), first, second, *biases, clamped)
+    # Only now are the batch's size and the stacks' addresses known.
+    if run := _cuda_fused.layer_for(ids.numel(), [first], [second], x):
+        return run(x.contiguous(), ids.contiguous(), weights.contiguous(), first, second, *biases, clamped)
+    return _cuda.moe(x.contiguous(), ids.contiguous(), weights.contiguous(), [first], [second], *biases, clamped)
 
 
 @_fused.register_fake
