@@ -355,7 +355,13 @@ def gpu_bundle(session: nox.Session) -> None:
             for each in (wanted, ("--only-group=test", "--only-group=gpu"))
         ]  # fmt: skip
         Path(folder, "all.txt").write_text("".join(map(str, listings)))
-        install_from(session, "--no-deps", "--target", f"{folder}/site", "-r", f"{folder}/all.txt")
+        # uv's cached wheels outlive a change to a Python file.
+        anew = [f"--reinstall-package={package}" for package in PACKAGES]
+        install_from(session, "--no-deps", *anew, "--target", f"{folder}/site", "-r", f"{folder}/all.txt")
+        for file in filter(os.path.exists, tracked_files("packages/*/src/*")):
+            built = Path(folder, "site", file.partition("/src/")[2])
+            if not built.exists() or built.read_bytes() != Path(file).read_bytes():
+                session.error(f"The bundle does not have the present {file}. Run: uv cache clean")
         bundle = Path("dist/gpu-bundle.tar.gz")
         bundle.parent.mkdir(exist_ok=True)
         with tarfile.open(bundle, "w:gz", compresslevel=6, dereference=True) as archive:

@@ -31,14 +31,13 @@ def real(*values):
     return pytest.param(*values, marks=emulator.needs_real_gpu)
 
 
-@pytest.mark.sanitized
 @pytest.mark.quick
 @pytest.mark.parametrize(
     "sizes",
     [
-        {"dtype": "bfloat16", "hidden": 64, "width": 24},
-        {},
-        {"dtype": "float16"},
+        pytest.param({"dtype": "bfloat16", "hidden": 64, "width": 24}, marks=pytest.mark.sanitized),
+        pytest.param({}, marks=pytest.mark.sanitized),
+        pytest.param({"dtype": "float16"}, marks=pytest.mark.sanitized),
         {"tokens": 0},
         {"tokens": 400},
         real({"dtype": "bfloat16", "tokens": 700, "hidden": 1024, "width": 512, "experts": 32, "top_k": 8}),
