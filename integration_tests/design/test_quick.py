@@ -4,7 +4,7 @@ import pytest
 
 from sources import ROOT
 
-NEED_A_CARD = {"test_verbs.py", "test_verbs_abi.py"}
+NEED_A_CARD = {"test_cuda_workflows.py", "test_verbs.py", "test_verbs_abi.py"}
 NEED_LONG_BUILDS = {"test_cuda_sanitized.py", "test_emulated_paths.py"}
 
 
