@@ -28,7 +28,7 @@ def use_and_unshard(rank, folder):
     models = []
     for load in AutoModelForCausalLM.from_pretrained, fef.from_pretrained:
         config = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["experts.down_proj"])
-        models.append(get_peft_model(load(folder, device_map="cpu"), config))
+        models.append(get_peft_model(load(folder, device_map="cpu", use_kernels=False), config))
         models[-1](**batch_of(rank)).loss.backward()
     plain, model = models
     fef.drain(fef.shard(model), 0)
