@@ -83,9 +83,8 @@ def output_of(model, seed):
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(1, 128, (1 + seed, 7 + 2 * seed), generator=generator)
     if "Talker" in type(model).__name__:  # which has no text embedding
-        return model(inputs_embeds=torch.randn(*ids.shape, 32, generator=generator).to(model.device), use_cache=False)[
-            0
-        ]
+        embeddings = torch.randn(*ids.shape, 32, generator=generator)
+        return model(inputs_embeds=embeddings.to(model.device), use_cache=False)[0]
     return model(ids.to(model.device), use_cache=False)[0]
 
 

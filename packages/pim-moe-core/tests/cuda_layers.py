@@ -3,12 +3,22 @@
 import torch
 
 from emulator import DEVICE
-from layers import random_layer
+from layers import assert_matches, random_layer
 from packed_layers import EVERY_FORMAT, random_packed
-from pim_moe_core.torch import ClampedSwiGLU, _cuda_few, _cuda_tiles, _packed
+from pim_moe_core._formats import BLOCKS
+from pim_moe_core.torch import ClampedSwiGLU, _cuda_few, _cuda_tiles, _packed, moe, reference
 
 GPT_OSS = ClampedSwiGLU(0.7, 1.702, 1, interleaved=True)
 READABLE = [each for each in EVERY_FORMAT if each not in ("f32", "f16", "bf16", "fp8_16x12")]
+
+
+def assert_two_layers_match(shape, dtype):
+    """A plain one, and one with biases, gpt-oss's gate and routing weights of its own dtype."""
+    x, ids, weights, gate_up, down = random_layer(*shape, dtype, DEVICE)
+    biases = {"gate_up_bias": gate_up[:, :, 0] * 8, "down_bias": down[:, :, 0] * 2}
+    for some, options in (weights, {}), (weights.to(dtype), biases | {"activation": GPT_OSS}):
+        y = moe(x, ids, some.masked_fill(ids < 0, torch.nan), gate_up, down, **options)
+        assert_matches(y, reference.moe(x, ids, some, gate_up, down, **options), dtype)
 
 
 def forget_grids():
@@ -17,7 +27,7 @@ def forget_grids():
 
 
 def has_long_blocks(format):
-    return format[-2:] == "_k" or format[:3] in ("iq1", "iq2", "iq3") or format == "iq4_xs"
+    return format in BLOCKS and BLOCKS[format][0] > 32
 
 
 def shifted(tensor):

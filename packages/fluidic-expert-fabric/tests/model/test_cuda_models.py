@@ -13,7 +13,7 @@ from emulator import DEVICE, card
 from faults import die, kill_inside_a_layer
 from fng.torch import Exchange, GpuExchange, StaticGpuExchange
 from jobs import FAMILIES, Experts, loss_of, on_ranks, open_fabric, tokens_for
-from one_process import batch_of, gradients_of
+from one_process import gradients_of, loss_on
 from packed_files import expanded_copy, formats_in, gpt_oss
 from pim_hbm_bypass import Placement
 from pim_moe_core.torch import moe, reference
@@ -72,9 +72,6 @@ def train(rank, options):
     emulator.start()
     model = fef.shard(trials.new_model().to(DEVICE).train(), replicas=2, step_timeout=100, **options)
     whole = trials.new_model().to(DEVICE).train()
-
-    def loss_on(model, rank):
-        return model(**{name: part.to(DEVICE) for name, part in batch_of(rank).items()}).loss
 
     for ranks in (0, 1, 2), (1, 2):
         model.zero_grad()

@@ -13,17 +13,13 @@ from family_checks import shard_every_family
 from fp8_files import publish
 from gguf_files import tiny_draft
 from jobs import on_ranks
-from one_process import assert_matches, batch_of, weights_of
+from one_process import assert_matches, loss_on, weights_of
 from packed_files import WIDE, expanded_copy, formats_in, gpt_oss
 from pim_hbm_bypass import Placement
 from tiny_models import assert_same_model, prompt_of, tiny_model
 from trainers import figures, fresh_model, saved_weights, trainer_for
 
 pytestmark = needs_real_gpu
-
-
-def loss_on(model, rank, step=0):
-    return model(**{name: part.to(DEVICE) for name, part in batch_of(rank, step).items()}).loss
 
 
 def test_every_family_equals_eager():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cuda_layers import GPT_OSS, READABLE, forget_grids, has_long_blocks, packed_layer, shifted
+from cuda_layers import GPT_OSS, READABLE, assert_two_layers_match, forget_grids, has_long_blocks, packed_layer, shifted
 from emulator import DEVICE, REAL, capture, needs_real_gpu, on_a_gpu  # noqa: F401
 from fng.torch import gpu
 from layers import assert_matches, every_dtype, random_layer
@@ -26,11 +26,7 @@ def without_tiles(monkeypatch):
     "shape", [(3, 328, 40, 9, 3), (1, 1, 1, 1, 1), (2, 131, 97, 9, 2), (2, 64, 8, 16, 11), (1, 2056, 8, 2, 1)], ids=str
 )
 def test_two_launches_equal_the_reference(launches, dtype, shape):
-    x, ids, weights, gate_up, down = random_layer(*shape, dtype, DEVICE)
-    biases = {"gate_up_bias": gate_up[:, :, 0] * 8, "down_bias": down[:, :, 0] * 2}
-    for some, options in (weights, {}), (weights.to(dtype), biases | {"activation": GPT_OSS}):
-        y = moe(x, ids, some.masked_fill(ids < 0, torch.nan), gate_up, down, **options)
-        assert_matches(y, reference.moe(x, ids, some, gate_up, down, **options), dtype)
+    assert_two_layers_match(shape, dtype)
     assert len(launches) == 4
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from cuda_layers import shifted
 from emulator import DEVICE, REAL, capture, needs_real_gpu, on_a_gpu, on_the_cpu  # noqa: F401
 from layers import (
     assert_all_match,
@@ -75,8 +76,7 @@ def test_one_hot_expert_or_none(dtype, everywhere):
 @pytest.mark.parametrize("moved", [0, 3, 4])
 def test_unaligned_tensor(dtype, moved):
     layer = list(cuda_layer(dtype=dtype))
-    flat = layer[moved].flatten()
-    layer[moved] = torch.cat([flat[:1], flat])[1:].view_as(layer[moved])
+    layer[moved] = shifted(layer[moved])
     assert layer[moved].data_ptr() % 16
     assert_layer_matches(*layer)
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from cuda_layers import GPT_OSS, READABLE, has_long_blocks, packed_layer, shifted
+from cuda_layers import GPT_OSS, READABLE, assert_two_layers_match, has_long_blocks, packed_layer, shifted
 from emulator import DEVICE, REAL, capture, needs_real_gpu, on_a_gpu  # noqa: F401
 from fng.torch import gpu
 from layers import assert_matches, random_layer
@@ -25,11 +25,7 @@ FORMATS = READABLE if REAL else ["int4", "mxfp4", "fp8_32x32", "q4_k", "q6_k", "
     "shape", [(9, 328, 40, 9, 3), (70, 136, 72, 3, 2), (3, 8, 8, 1, 1), (9, 16, 8, 40, 11)], ids=str
 )
 def test_four_launches_equal_the_reference(launches, dtype, shape):
-    x, ids, weights, gate_up, down = random_layer(*shape, dtype, DEVICE)
-    biases = {"gate_up_bias": gate_up[:, :, 0] * 8, "down_bias": down[:, :, 0] * 2}
-    for some, options in (weights, {}), (weights.to(dtype), biases | {"activation": GPT_OSS}):
-        y = moe(x, ids, some.masked_fill(ids < 0, torch.nan), gate_up, down, **options)
-        assert_matches(y, reference.moe(x, ids, some, gate_up, down, **options), dtype)
+    assert_two_layers_match(shape, dtype)
     assert len(launches) == 8
 
 

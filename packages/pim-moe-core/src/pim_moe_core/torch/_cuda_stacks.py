@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pim_moe_core._formats import BLOCKS, Part
+from pim_moe_core._cuda_sources import unit_of
+from pim_moe_core._formats import Part
 from pim_moe_core.torch._gate import ClampedSwiGLU
 from pim_moe_core.torch._packed import Packed, detail_of
 
@@ -36,7 +37,7 @@ def is_readable(stack: Tensor | Packed, dtype: torch.dtype) -> bool:
     if not isinstance(stack, Packed):
         return stack.dtype == dtype and stack.stride()[1:] == (stack.shape[2], 1)
     (part, *others), data = stack.parts, stack.data
-    unit = 16 if part.block else BLOCKS[part.name][0]
+    unit, _ = unit_of(part, 1)
     if others or stack.transposed or unit == 1 or stack.depth % unit or (part.block and part.block[1] % unit):
         return False
     return not (start_of(data) % 4 or data.stride(0) % 4 or data.shape[1] * part.row_bytes % 4)

@@ -101,10 +101,11 @@ def _fused(
     second = Packed(down, down_format, first.shape[1] // 2) if down_format else down
     limit, alpha, offset, interleaved = gate
     biases, clamped = (_dense(gate_up_bias), _dense(down_bias)), ClampedSwiGLU(limit, alpha, offset, bool(interleaved))
+    batch = x.contiguous(), ids.contiguous(), weights.contiguous()
     # Only now are the batch's size and the stacks' addresses known.
     if run := _cuda_fused.layer_for(ids.numel(), [first], [second], x):
-        return run(x.contiguous(), ids.contiguous(), weights.contiguous(), first, second, *biases, clamped)
-    return _cuda.moe(x.contiguous(), ids.contiguous(), weights.contiguous(), [first], [second], *biases, clamped)
+        return run(*batch, first, second, *biases, clamped)
+    return _cuda.moe(*batch, [first], [second], *biases, clamped)
 
 
 @_fused.register_fake
