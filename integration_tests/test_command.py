@@ -3,8 +3,10 @@
 import importlib
 import importlib.metadata
 import json
+import os
 import shutil
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -176,6 +178,16 @@ def test_an_error_is_reported_once_under_torchrun(tmp_path):
     done = run_forked(*torchrun(2), "--no-python", FLUIDIC, *words, status=1)
     assert done.stderr.count("There is no folder") == 1
     assert "fluidic_cli" not in done.stderr  # the only traceback is torchrun's own
+
+
+def test_an_unbuffered_command_writes_a_line_at_once():
+    """Ranks share their output, and torchrun starts them unbuffered. This kind of socket keeps writes apart."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs, socket.create_server(("127.0.0.1", 0)) as squatter:
+        command = FLUIDIC, "demo", "--port", str(squatter.getsockname()[1])
+        subprocess.run(command, stderr=theirs, env=os.environ | {"PYTHONUNBUFFERED": "1"}, timeout=300)
+        first = ours.recv(1 << 16, socket.MSG_DONTWAIT).decode()
+    assert first.startswith("fluidic: Port") and first.endswith("\n")
 
 
 def test_a_port_in_use_is_reported_once():

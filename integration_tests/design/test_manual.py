@@ -1,5 +1,6 @@
 """The manual has every exported name, its links lead somewhere, and it never sends a user to a stranger's package."""
 
+import ast
 import re
 
 import pytest
@@ -55,6 +56,17 @@ def test_every_link_leads_to_a_file_and_a_heading():
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert anchor in anchors, f"{page} links to {path}#{anchor}"
+
+
+def test_an_example_for_torchrun_prints_one_value_at_a_time():
+    """torchrun's ranks are unbuffered, so another rank's text can land between two arguments of `print`."""
+    scripts = [
+        each for page in pages() for each in re.findall(r"```python\n(# torchrun.*?)```", page.read_text(), re.S)
+    ]
+    calls = [node for script in scripts for node in ast.walk(ast.parse(script)) if isinstance(node, ast.Call)]
+    prints = [call for call in calls if ast.unparse(call.func) == "print"]
+    assert prints
+    assert not [ast.unparse(call) for call in prints if len(call.args) > 1 or isinstance(call.args[0], ast.Starred)]
 
 
 def test_no_install_command_names_our_packages_without_a_path():

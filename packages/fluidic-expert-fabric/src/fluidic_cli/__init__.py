@@ -3,6 +3,7 @@
 It lies beside the library, whose import takes seconds, so that help, bad flags and Ctrl-C answer at once.
 """
 
+import io
 import sys
 
 from fluidic_cli._arguments import is_started_alone, parse
@@ -13,6 +14,10 @@ __all__ = ["main"]
 
 
 def main() -> int:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            # Ranks share these. Unbuffered, as under torchrun, one's text could land before another's line break.
+            stream.reconfigure(line_buffering=True, write_through=False, errors="backslashreplace")
     arguments = parse(sys.argv[1:])
     if is_started_alone(arguments):
         take_seat(arguments)

@@ -1,7 +1,6 @@
 """Running a command as its ranks' parent or as one of them, and reporting an error once."""
 
 import importlib
-import io
 import os
 import sys
 import time
@@ -46,8 +45,6 @@ def take_seat(arguments: Namespace) -> None:
 
 
 def join_job(arguments: Namespace) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     seat, is_alone = None, is_started_alone(arguments)
     try:
