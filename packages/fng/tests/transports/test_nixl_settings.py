@@ -30,7 +30,7 @@ def exchange(rank, open_grid, variables, folder=None):
     logging.getLogger("fng").addHandler(handler := logging.handlers.BufferingHandler(100))
     try:
         with open_grid(2 << 20) as grid:
-            sockets = [each for each in psutil.net_connections() if each.pid == os.getpid()]
+            sockets = psutil.Process().net_connections()
             for turn, size in enumerate(SIZES, 1):
                 grid.put(address(1 - rank, 64 + sum(SIZES[: turn - 1])), bytes([turn]) * size)
                 grid.signal(address(1 - rank, 0), turn)
