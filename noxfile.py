@@ -59,14 +59,18 @@ SANITIZED_TESTS = {
 }
 
 
-def sync(session: nox.Session, *arguments: str) -> None:
-    """Make the session's environment hold exactly this part of the workspace."""
+def set_test_variables(session: nox.Session) -> None:
     # The tests start many processes that import torch, so Python must keep what it compiles.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     # A thread that spins would take the core that the other lane needs.
     session.env["OMP_WAIT_POLICY"] = "passive"
     # Tests that are not about a GPU expect models on the CPU. The sessions that want one show it again.
     session.env["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def sync(session: nox.Session, *arguments: str) -> None:
+    """Make the session's environment hold exactly this part of the workspace."""
+    set_test_variables(session)
     variables = {} if session.venv_backend == "none" else {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
     session.run_install("uv", "sync", "--no-default-groups", "--quiet", *arguments, env=variables, external=True)
 
@@ -134,9 +138,8 @@ def lowest(session: nox.Session) -> None:
         ]
     groups = tomllib.loads(Path("pyproject.toml").read_text())["dependency-groups"]
     sources = [os.path.abspath(f"packages/{package}") for package in PACKAGES]
-    session.env.update(
-        PYTHONDONTWRITEBYTECODE=None, OMP_WAIT_POLICY="passive", HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES=""
-    )
+    set_test_variables(session)
+    session.env["HF_HUB_OFFLINE"] = "1"
     # Outside the workspace, whose constraints would choose the versions that CI tests.
     with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
         Path("ranges.txt").write_text("\n".join(ranges))

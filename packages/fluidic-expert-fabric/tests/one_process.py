@@ -22,13 +22,13 @@ def batch_of(rank, step=0, part=0):
     return {"input_ids": tokens, "labels": tokens}
 
 
-def loss_on(model, rank, step=0):
+def loss_on(model, rank, step=0, part=0):
     """With the batch on the model's device."""
-    return model(**{name: part.to(model.device) for name, part in batch_of(rank, step).items()}).loss
+    return model(**{name: each.to(model.device) for name, each in batch_of(rank, step, part).items()}).loss
 
 
 def mean_loss(whole, ranks, step=0, part=0):
-    return sum(whole(**batch_of(rank, step, part)).loss for rank in range(ranks)) / ranks
+    return sum(loss_on(whole, rank, step, part) for rank in range(ranks)) / ranks
 
 
 def gradients_of(model):

@@ -13,7 +13,7 @@ from family_checks import shard_every_family
 from fp8_files import publish
 from gguf_files import tiny_draft
 from jobs import on_ranks
-from one_process import assert_matches, loss_on, weights_of
+from one_process import assert_matches, loss_on, mean_loss, weights_of
 from packed_files import WIDE, expanded_copy, formats_in, gpt_oss
 from pim_hbm_bypass import Placement
 from tiny_models import assert_same_model, prompt_of, tiny_model
@@ -37,7 +37,7 @@ def train_move_and_resume(rank, folder, fused):
         loss_on(model, rank, step).backward()
         fef.sync_gradients(model)
         fef.clip_grad_norm_(model, 0.5)
-        ((loss_on(whole, 0, step) + loss_on(whole, 1, step)) / 2).backward()
+        mean_loss(whole, 2, step).backward()
         torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.5)
         for optimizer in ours, theirs:
             optimizer.step()
