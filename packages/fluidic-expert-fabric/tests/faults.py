@@ -18,6 +18,14 @@ def kill_inside_a_layer(model, call=0):
     table.refusal = lambda banks: die() if next(calls) == call else refusal(banks)
 
 
+def serve_before_the_end(model):
+    """A barrier after which a fault ends the job. A slow rank may still be in it then, and its next call raises too."""
+    try:
+        fef.serve(model)
+    except fef.RankLost as error:
+        assert error.fatal, error
+
+
 def until_done(function, *arguments, **keywords):
     """The first call in step after a loss raises."""
     try:

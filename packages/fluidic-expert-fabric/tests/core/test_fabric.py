@@ -13,6 +13,7 @@ import torch
 
 import fluidic_expert_fabric as fef
 import fng
+from faults import serve_before_the_end
 from jobs import Experts, check_every_way, loss_of, on_ranks, open_fabric, tokens_for, with_gradients
 from pim_hbm_bypass import Placement
 from pim_moe_core.torch import reference
@@ -289,7 +290,7 @@ def lose_a_rank(rank, victim, how, serving):
     with open_fabric(peer_timeout=2) as fabric, torch.set_grad_enabled(not serving):
         experts = Experts(fabric)
         layer = fabric.layer(lambda *batch: os.kill(os.getpid(), how) if rank == victim else experts(*batch))
-        fabric.serve()
+        serve_before_the_end(fabric)
         for _ in range(2):  # a lost rank stays lost
             with pytest.raises(fef.RankLost, match=f"Rank {victim} is lost.*Experts with no copy left") as caught:
                 layer(*tokens_for(fabric))

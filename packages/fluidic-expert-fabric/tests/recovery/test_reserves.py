@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import fluidic_expert_fabric as fef
 import trials
-from faults import die, kill_inside_a_layer
+from faults import die, kill_inside_a_layer, serve_before_the_end
 from fluidic_expert_fabric._model import sharded_layers
 from fp8_files import publish
 from jobs import on_ranks
@@ -81,7 +81,7 @@ def refuse_to_reload(rank, folder, change):
     elif rank == 0:
         file.unlink()
     before = {name: weight.clone() for name, weight in model.named_parameters()}
-    fef.serve(model)
+    serve_before_the_end(model)
     with pytest.raises(fef.RankLost) as caught:
         for step in range(2):
             die() if rank == 2 else trials.generate(model, rank, step)
