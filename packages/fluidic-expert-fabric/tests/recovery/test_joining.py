@@ -76,6 +76,7 @@ def test_rank_0_hosts_a_new_store_and_any_survivor_stands_in_for_its_host(folder
         service.settle()
         service.start(0)
         assert service.settle()[0]["transports"] == ("local", "tcp", "tcp")
+        time.sleep(4)  # the survivors' stores must still be watched after a calm spell
         service.kill(0), service.kill(1)
         for rank in 1, 0:
             service.start(rank, {"MASTER_ADDR": hosts[2].address})

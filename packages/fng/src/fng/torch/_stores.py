@@ -6,6 +6,7 @@ import queue
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
@@ -22,8 +23,6 @@ from fng.local import is_loopback
 GREETING = "fng/host"
 _UNSET = b"\0unset"
 _RETRY_SECONDS = 0.25
-# A new rank 0 may still be reading there.
-_LINGER_SECONDS = 3.0
 
 
 class TorchStore:
@@ -67,10 +66,12 @@ class TorchStore:
 
 
 class TcpEntrances:
-    """Rank 0 hosts a store at the job's port. While it is lost, so does a rank on each other host.
+    """Rank 0 hosts a store at the job's port. Once it has been lost, so does a rank on each other host.
 
-    All of them then also look at rank 0's address, where a new rank 0 hosts a new one. One would not do, since a rank
-    that has come back through a survivor knows only that address.
+    Such a store stays, since a newcomer that has come through it may load for hours before it needs it again.
+
+    While rank 0 is lost, all of them also look at its address, where a new rank 0 hosts a new one. One would not do,
+    since a rank that has come back through a survivor knows only that address.
 
     Args:
         first: the store at which this process has started.
@@ -81,16 +82,13 @@ class TcpEntrances:
         self.own = first.for_all_starts()
         self._host, self._port, self._rank, self._has_agent = host, port, rank, has_agent
         self._hosted: TorchStore | None = self.own if is_host else None
+        self._last_hosted: Callable[[], TorchStore | None] = lambda: None
         self._far: _Impatient | None = None
-        self._tried_at = self._needed_at = 0.0
+        self._tried_at = 0.0
 
     def watched(self, lost: Collection[int]) -> list[Store]:
         hosts = not self._has_agent and (self._rank == 0 or 0 in lost)
         looks = 0 in lost or (self._rank == 0 and not self._hosted)
-        if hosts:
-            self._needed_at = time.monotonic()
-        elif time.monotonic() - self._needed_at > _LINGER_SECONDS:
-            self._hosted = None
         if not looks and self._far:
             self.drop(self._far)
         if time.monotonic() - self._tried_at > _RETRY_SECONDS:
@@ -116,15 +114,19 @@ class TcpEntrances:
             self.drop(self._far)
 
     def _host_here(self) -> TorchStore | None:
+        # One that was dropped holds the port for as long as anything refers to it.
+        if last := self._last_hosted():
+            return last
         is_local = is_loopback(self._host)
         if (listener := _listen(self._host if is_local else "", self._port)) is None:
             return None
         options: Any = {"wait_for_workers": False, "master_listen_fd": listener, "timeout": timedelta(seconds=GRACE)}
         store = TorchStore(
             dist.TCPStore(self._host if is_local else "127.0.0.1", self._port, is_master=True, **options)
-        )
-        store.for_all_starts().set(GREETING, b"1")
-        return store.for_all_starts()
+        ).for_all_starts()
+        store.set(GREETING, b"1")
+        self._last_hosted = weakref.ref(store)
+        return store
 
 
 class _Impatient:
