@@ -222,3 +222,18 @@ def lose_every_copy(rank):
 
 def test_an_expert_that_all_its_holders_refuse_gives_no_partial_sum():
     on_ranks(2, lose_every_copy)
+
+
+def refuse_after_the_end(rank):
+    with open_fabric(replicas=2) as fabric, torch.no_grad():
+        layer, cause = fabric.layer(Experts(fabric)), "no sound copy.*rank 0 for id 3, rank 1 for id 3"
+        fabric.health.mark(rank, State.LOST, "injected", expert=3)
+        with pytest.raises(fef.FabricError, match=cause):
+            fabric.serve() if rank else layer(*tokens_for(fabric, 50))
+        # As the engine does when the end comes between a rank's own refusal and its search for another copy.
+        with pytest.raises(fef.FabricError, match=cause):
+            fabric.exchange._route([(rank, 3)])
+
+
+def test_a_late_rank_gives_the_cause_for_which_the_job_has_ended():
+    on_ranks(2, refuse_after_the_end)

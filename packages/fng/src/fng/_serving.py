@@ -220,6 +220,7 @@ class Server:
                 raise outage
             if not self._refused:
                 self.grid.native.end_job("Start the job again.")
+            self.grid.native.check()  # a rank that has ended the job counts as lost here, and has given the cause
             refusals = ", ".join(f"rank {rank} for id {key}" for rank, key in sorted(self._refused))
             error = FabricError(f"An id has no sound copy left. These refused: {refusals}. Start the job again.")
             self.grid.leave(error, end_job=True)
