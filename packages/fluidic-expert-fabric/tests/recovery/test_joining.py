@@ -88,6 +88,24 @@ def test_rank_0_hosts_a_new_store_and_any_survivor_stands_in_for_its_host(folder
         service.end()
 
 
+def with_a_second_job(folder, model):
+    if "forward" in vars(model):  # not the plain one
+        second = fef.from_pretrained(folder, rejoin=True, step_timeout=30, device="cpu")
+        model.second_service = fef.service(second)
+        model.second_service.__enter__()
+    return model
+
+
+def test_a_rank_comes_back_into_each_of_two_jobs(folder):
+    prepare = functools.partial(with_a_second_job, folder)
+    with linked_hosts(2) as hosts, Service(folder, 2, hosts, prepare=prepare) as service:
+        for rank in 0, 1, 0:
+            service.kill(rank)
+            service.settle()
+            service.start(rank)
+            service.settle()
+
+
 def test_a_host_that_was_cut_off_ends_when_it_finds_the_job_going_on(folder):
     with linked_hosts(2) as hosts, Service(folder, 2, hosts, peer_timeout=3) as service:
         hosts[1].run("ip", "link", "set", "cable", "down")

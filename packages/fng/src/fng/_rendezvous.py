@@ -91,7 +91,7 @@ class Rendezvous:
         members: the ranks that take part, if not all do. The first leads the proof.
         is_first: false if the job is running already.
         check: is called in every wait, and raises to end it.
-        entrances: for a job that takes lost ranks back, if it has others than `store`.
+        entrances: makes those of a job that takes lost ranks back, if it has others than `store`.
     """
 
     store: Store
@@ -103,7 +103,7 @@ class Rendezvous:
     members: tuple[int, ...] = field(default=(), kw_only=True)
     is_first: bool = field(default=True, kw_only=True)
     check: Callable[[], None] = field(default=lambda: None, kw_only=True, repr=False, compare=False)
-    entrances: Entrances | None = field(default=None, kw_only=True, repr=False)
+    entrances: Callable[[], Entrances] | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1, MOST_RANKS)

@@ -4,7 +4,7 @@ import pytest
 
 from fng._rendezvous import polls
 from fng.local import free_port
-from fng.torch._stores import TcpEntrances, TorchStore, open_store
+from fng.torch._stores import TcpEntrances, TorchStore, is_listening, open_store
 
 
 def hears(entrances, lost, newcomer, knock):
@@ -16,14 +16,17 @@ def hears(entrances, lost, newcomer, knock):
 
 
 @pytest.mark.quick
-def test_a_survivors_store_is_watched_after_rank_0_is_back_and_after_another_job_has_closed():
-    entrances = TcpEntrances(TorchStore(), "127.0.0.1", port := free_port(), 1, is_host=False, has_agent=False)
-    assert not entrances.watched([2])
-    kept = next(stores for _ in polls(10) if (stores := entrances.watched([0])))
+def test_all_jobs_watch_a_survivors_store_and_it_ends_with_the_last():
+    port = free_port()
+    first, second = (TcpEntrances(TorchStore(), "127.0.0.1", port, 1, is_host=False, has_agent=False) for _ in range(2))
+    assert not first.watched([2])
+    assert any(first.watched([0]) for _ in polls(10))
     newcomer = open_store("127.0.0.1", port, serve=False).for_all_starts()
-    assert hears(entrances, [0], newcomer, b"lost")
-    assert hears(entrances, [], newcomer, b"back")
-    entrances.close()  # as one job's door does, while another's still has the store
-    assert hears(entrances, [0], newcomer, b"lost again")
-    assert entrances.watched([0])[0] is kept[0]
-    entrances.close()
+    assert hears(first, [0], newcomer, b"lost")
+    assert hears(first, [], newcomer, b"back")
+    assert hears(second, [], newcomer, b"in a job that has not seen the loss")
+    first.close()
+    assert hears(second, [], newcomer, b"after the first has closed")
+    assert hears(second, [0], newcomer, b"lost again")
+    second.close()
+    assert any(not is_listening("127.0.0.1", port) for _ in polls(10))

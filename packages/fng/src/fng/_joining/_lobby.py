@@ -53,7 +53,7 @@ class Lobby:
     host: str | None
 
     def __post_init__(self) -> None:
-        self.entrances = self.seat.entrances or OneEntrance(self.seat.store, self.seat.rank)
+        self.entrances = self.seat.entrances() if self.seat.entrances else OneEntrance(self.seat.store, self.seat.rank)
         self.prefix = f"fng/lobby/{self.number}"
         self.board = Board(self.entrances.own, self.prefix)
 

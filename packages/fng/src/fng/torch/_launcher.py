@@ -58,7 +58,7 @@ def _from_variables(timeout: float, rejoin: bool) -> Rendezvous:
     in_use = SetupError(f"Port {port} on {host} is in use by another program. Set MASTER_PORT to a free port.")
 
     def seat_at(store: TorchStore, is_host: bool) -> Rendezvous:
-        entrances = TcpEntrances(store, host, port, rank, is_host, agent_hosts)
+        entrances = functools.partial(TcpEntrances, store, host, port, rank, is_host, agent_hosts)
         return Rendezvous(store, rank, world_size, is_host, entrances=entrances)
 
     if rank == 0 and not agent_hosts and not (rejoin and is_listening(host, port)):

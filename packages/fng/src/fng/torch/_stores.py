@@ -23,6 +23,8 @@ from fng.local import is_loopback
 GREETING = "fng/host"
 _UNSET = b"\0unset"
 _RETRY_SECONDS = 0.25
+# By port, the stores that this process hosts in rank 0's stead. Its jobs share them, and each ends with its last job.
+_stand_ins = weakref.WeakValueDictionary[int, "TorchStore"]()
 
 
 class TorchStore:
@@ -73,6 +75,8 @@ class TcpEntrances:
     While rank 0 is lost, all of them also look at its address, where a new rank 0 hosts a new one. One would not do,
     since a rank that has come back through a survivor knows only that address.
 
+    Each job of a process has its own entrances, since rank 0 comes back into one job after another.
+
     Args:
         first: the store at which this process has started.
         has_agent: whether torchrun's agent hosts it, and so no rank may take its port.
@@ -82,7 +86,6 @@ class TcpEntrances:
         self.own = first.for_all_starts()
         self._host, self._port, self._rank, self._has_agent = host, port, rank, has_agent
         self._hosted: TorchStore | None = self.own if is_host else None
-        self._last_hosted: Callable[[], TorchStore | None] = lambda: None
         self._far: _Impatient | None = None
         self._tried_at = 0.0
 
@@ -91,6 +94,7 @@ class TcpEntrances:
         looks = 0 in lost or (self._rank == 0 and not self._hosted)
         if not looks and self._far:
             self.drop(self._far)
+        self._hosted = self._hosted or _stand_ins.get(self._port)
         if time.monotonic() - self._tried_at > _RETRY_SECONDS:
             self._tried_at = time.monotonic()
             with suppress(OSError, SetupError, dist.DistError):
@@ -114,9 +118,6 @@ class TcpEntrances:
             self.drop(self._far)
 
     def _host_here(self) -> TorchStore | None:
-        # One that was dropped holds the port for as long as anything refers to it.
-        if last := self._last_hosted():
-            return last
         is_local = is_loopback(self._host)
         if (listener := _listen(self._host if is_local else "", self._port)) is None:
             return None
@@ -125,7 +126,7 @@ class TcpEntrances:
             dist.TCPStore(self._host if is_local else "127.0.0.1", self._port, is_master=True, **options)
         ).for_all_starts()
         store.set(GREETING, b"1")
-        self._last_hosted = weakref.ref(store)
+        _stand_ins[self._port] = store
         return store
 
 
