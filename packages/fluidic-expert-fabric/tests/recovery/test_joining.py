@@ -70,6 +70,18 @@ def test_two_fronts_outlive_each_other_at_a_port(folder):
         service.end()
 
 
+def test_the_store_does_not_keep_what_newcomers_have_said(folder):
+    with Service(folder, 2, "port") as service:
+        for _ in range(3):
+            service.kill(1)
+            service.start(1)
+            service.settle()
+        keys = torch.distributed.TCPStore("127.0.0.1", service.port).list_keys()
+        # A restart takes at least two visits, and a rank keeps its last four.
+        for first_words in "/line/0/0", "/visit/answer":
+            assert 0 < sum(key.endswith(first_words) for key in keys) <= 4
+
+
 def test_rank_0_hosts_a_new_store_and_any_survivor_stands_in_for_its_host(folder):
     with linked_hosts(3) as hosts, Service(folder, 3, hosts, replicas=2) as service:
         service.kill(0)

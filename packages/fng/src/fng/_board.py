@@ -32,9 +32,10 @@ class Shelf:
         return value or None
 
     def clear(self) -> None:
-        """A store may outlive many processes, and need not be able to delete."""
+        """A store may outlive many processes. One that cannot delete keeps the keys, with no values."""
+        delete = getattr(self._store, "delete", lambda key: self._store.set(key, b""))
         for key in list(self._touched):
-            self._store.set(f"{self._prefix}/{key}", b"")
+            delete(f"{self._prefix}/{key}")
 
 
 class Board:

@@ -71,7 +71,7 @@ class Door:
             with suppress(FabricError):
                 old.clear()
         self._visits = [*self._visits[-3:], (nonce, shelf)]
-        board = Board(store, f"{self._lobby.prefix}/{nonce}")
+        board = Board(shelf, "visit")
         board.set("answer", [seat.rank, seat.world_size])
         if rank == seat.rank or not 0 <= rank < seat.world_size:
             return

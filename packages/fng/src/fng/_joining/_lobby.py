@@ -59,7 +59,7 @@ class Lobby:
 
     def knock(self, nonce: str, while_waiting: Callable[[float], bool]) -> int | None:
         """The running rank that has answered, or None once `while_waiting` is true."""
-        seat, knocked, visit = self.seat, -math.inf, Board(self.entrances.own, f"{self.prefix}/{nonce}")
+        seat, knocked, visit = self.seat, -math.inf, Board(self.entrances.own, f"{self.prefix}/{nonce}/visit")
         for waited in polls(math.inf):
             if answer := visit.get("answer", _is_answer):
                 sponsor, world_size = answer

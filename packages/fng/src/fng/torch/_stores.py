@@ -43,6 +43,9 @@ class TorchStore:
         value = bytes(self._ask("compare_set", key, _UNSET, _UNSET))
         return None if value == _UNSET else value
 
+    def delete(self, key: str) -> None:
+        self._ask("delete_key", key)
+
     def claim(self, key: str) -> bool:
         """True for only the first process that asks."""
         return bool(self._ask("add", key, 1) == 1)
@@ -145,6 +148,9 @@ class _Impatient:
     def get(self, key: str) -> bytes | None:
         value: bytes | None = self._ask(lambda: self._store.get(key))
         return value
+
+    def delete(self, key: str) -> None:
+        self._ask(lambda: self._store.delete(key))
 
     def close(self) -> None:
         self._errands.put(None)
