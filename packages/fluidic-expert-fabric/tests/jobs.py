@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from fng.local import store_variable
 from fng.testing import run_ranks
 from pim_moe_core.torch import moe, reference
 
+PATIENCE = 120
 FAMILIES = ("mixtral", "deepseek_v3", "qwen3_moe", "granitemoe", "gpt_oss")
 
 PRELOAD = [
@@ -27,6 +29,14 @@ PRELOAD = [
     *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
     "warmed",
 ]
+
+
+def until(condition, what="it"):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"Waited in vain for {what}."
+        time.sleep(0.02)
+    return found
 
 
 def on_ranks(world_size, function, *arguments, **options):

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from services import Service, save_model, until
+from jobs import until
+from services import Service, save_model
 
 FAULTS = "none", "other weights", "other settings", "wrong secret", "live slot", "killed joining", "predecessor wakes"
 FAULTS += ("second loss",)

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -71,10 +70,3 @@ def chat(server, stream, messages=HELLO, **settings):
 def calls_of(completion):
     calls = completion.choices[0].message.tool_calls or []
     return [(each.function.name, json.loads(each.function.arguments)) for each in calls]
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)

@@ -19,10 +19,8 @@ import transformers
 import fluidic_expert_fabric as fef
 from fng import Grid
 from fng.local import free_port, job_variables, store_file
-from jobs import PRELOAD
+from jobs import PATIENCE, PRELOAD, until
 from tiny_models import prompt_of, tiny_model
-
-PATIENCE = 120
 
 
 def save_model(folder, seed=0):
@@ -35,14 +33,6 @@ def save_model(folder, seed=0):
 
 def answer(model, number):
     return model.generate(prompt_of(number).to(model.device), max_new_tokens=6, do_sample=False).tolist()
-
-
-def until(condition, what="it"):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"Waited in vain for {what}."
-        time.sleep(0.02)
-    return found
 
 
 class Process:

@@ -13,16 +13,9 @@ from transformers import LogitsProcessorList
 
 import fluidic_expert_fabric as fef
 from faults import die
-from jobs import Experts, check_every_way, on_ranks, open_fabric, tokens_for
+from jobs import Experts, check_every_way, on_ranks, open_fabric, tokens_for, until
 from pim_hbm_bypass import State
 from tiny_models import assert_generates_alike, assert_same_model, prompt_of, tiny_model
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def with_a_stopped_rank(rank, transport):

@@ -13,7 +13,7 @@ import fluidic_expert_fabric as fef
 import trials
 from fluidic_expert_fabric._experts import split_parameters
 from fluidic_expert_fabric.tooling import set_scrubbing
-from jobs import Experts, on_ranks, open_fabric, tokens_for
+from jobs import Experts, on_ranks, open_fabric, tokens_for, until
 from one_process import batch_of, weights_of
 from pim_hbm_bypass import State, flip_bit
 from pim_hbm_bypass.torch import buffers_of
@@ -29,10 +29,8 @@ def damage(model, seed=0, wait=True):
     flip_bit(buffers_of(stacks, held)[expert][0], draw)
     if seed:
         stacks[1].data[held.index(expert)] = torch.nan
-    deadline = time.monotonic() + 60
-    while wait and fabric.health.state(fabric.rank, expert) is not State.LOST:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    if wait:
+        until(lambda: fabric.health.state(fabric.rank, expert) is State.LOST)
     return expert
 
 

@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from chat_models import chat_model, plain_text
 from fluidic_expert_fabric.serving import Limits
-from servers import HELLO, TOOLS, WEATHER, serving, streamed_and_not, until
+from jobs import until
+from servers import HELLO, TOOLS, WEATHER, serving, streamed_and_not
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 _CALL = {"id": "a", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
