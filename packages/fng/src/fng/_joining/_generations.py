@@ -1,4 +1,4 @@
-"""A job's exchange, and the exchanges that take its place when a rank comes back or the table changes."""
+"""Making the exchange that takes a job's last one's place, when a rank comes back or the table changes."""
 
 import logging
 import math
@@ -6,61 +6,22 @@ import random
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
 
 from fng._errors import FabricError, RankLost, SetupError, describe
-from fng._exchange import BaseExchange, Counters
 from fng._grid import PROTOCOL
 from fng._joining._changes import TOPIC, Change, Post, change_seat
 from fng._joining._door import Door
 from fng._joining._line import PATIENCE, Line
 from fng._joining._lobby import Arrival, Newcomer, slot_is_taken
+from fng._joining._standing import CLOSING, LOADING, STANDING, LastingService
+from fng._joining._succession import DONE, Exchange
 from fng._rendezvous import Rendezvous, polls, rank_names
 
 _logger = logging.getLogger("fng")
-Exchange = TypeVar("Exchange", bound=BaseExchange)
-
-# The top byte of a rank's marks. A rank with none of the first four is in a service of its own.
-LEFT, SERVING, CLOSING, LOADING, DONE = (1 << bit for bit in range(56, 61))
-_STANDING = LEFT | SERVING | CLOSING | LOADING
 _TEND_SECONDS = 0.05
-# How long `serve` waits for a lost rank before it returns to its caller's loop.
-_VIGIL_SECONDS = 1.0
-
-
-class Generation(Generic[Exchange]):
-    """A job that keeps one exchange for good."""
-
-    def __init__(self, exchange: Exchange) -> None:
-        self._current = exchange
-
-    @property
-    def exchange(self) -> Exchange:
-        """That of this thread's call, and otherwise the newest."""
-        return self._current
-
-    @property
-    def exchanges(self) -> list[Exchange]:
-        """All that still answer."""
-        return [self._current]
-
-    def call(self, serving: bool, confirm: bool = False) -> AbstractContextManager[bool]:
-        return self._current.call(serving, confirm)
-
-    def serve(self, first: Callable[[], None] | None = None) -> bool:
-        return self._current.serve(first)
-
-    def service(self) -> AbstractContextManager[None]:
-        return self._current.service()
-
-    def counters(self) -> Counters:
-        return self._current.counters()
-
-    def last(self, error: BaseException | None) -> Exchange:
-        """Before closing: the only exchange that is left."""
-        return self._current
 
 
 class Steward(Protocol[Exchange]):
@@ -79,27 +40,20 @@ class Steward(Protocol[Exchange]):
         """This rank's program enters a service or `serve`."""
 
 
-class Generations(Generation[Exchange]):
-    """A rank that leaves a service stays in it until all do, and so can take part in changes until then.
+class Generations(LastingService[Exchange]):
+    """A job that takes lost ranks back.
 
-    Until `start`, it is like its base class. A newcomer's is in the service from the beginning.
+    Until `start`, it is like a `Generation`. A newcomer's is in the service from the beginning.
     """
 
     def __init__(self, seat: Arrival, steward: Steward[Exchange]) -> None:
-        self._seat, self._steward, self._rank = seat, steward, seat.rank
-        self._retiring: list[Exchange] = []
-        self._retired: Counters | None = None
-        self._in_use: dict[int, list[Exchange]] = {}  # by thread
-        self._books = threading.RLock()  # for those three and the newest exchange
-        self._changing = threading.Lock()  # held for a whole change, and to enter or leave the service
-        self._change: Change | None = None
-        self._post, self._ended = Post(seat.rank, self._handle), threading.Event()
-        self._service: AbstractContextManager[None] | None = None
-        self._threads: list[threading.Thread] = []
-        self._has_started = self._is_leaving = False
         # A newcomer stands as LOADING until a generation has been made in which it is not.
         self._is_loading = isinstance(seat, Newcomer)
-        self._standing, self._is_announced = LOADING * self._is_loading, not self._is_loading
+        super().__init__(seat.rank, LOADING * self._is_loading)
+        self._seat, self._steward, self._is_announced = seat, steward, not self._is_loading
+        self._change: Change | None = None
+        self._post = Post(seat.rank, self._handle)
+        self._threads: list[threading.Thread] = []
         if isinstance(seat, Newcomer):
             self._current, self._service = seat.enter(self._connect, lambda each: self._discard(each[0]))
             self._steward.note_switch(self._current)
@@ -113,20 +67,6 @@ class Generations(Generation[Exchange]):
         """What only the job's ranks know. It stays when they come and go."""
         assert self._seat.key is not None
         return self._seat.key
-
-    @property
-    def exchange(self) -> Exchange:
-        calls = self._in_use.get(threading.get_ident())
-        return calls[-1] if calls else self._current
-
-    @property
-    def exchanges(self) -> list[Exchange]:
-        with self._books:
-            return [*self._retiring, self._current]
-
-    @property
-    def is_in_service(self) -> bool:
-        return self._service is not None and not self._ended.is_set() and not self._current.grid.ended
 
     @property
     def is_loading(self) -> bool:
@@ -145,67 +85,6 @@ class Generations(Generation[Exchange]):
         self._in_thread(lambda: door.watch(self._state, self._ended))
         if not isinstance(self._seat, Newcomer):
             self._in_thread(self._tend)
-
-    @contextmanager
-    def call(self, serving: bool, confirm: bool = False) -> Iterator[bool]:
-        """Each takes the newest exchange, also one inside another call."""
-        thread = threading.get_ident()
-        outer = self._in_use.get(thread, [])
-        try:
-            with self._books:
-                self._in_use[thread] = [*outer, exchange := self._current]
-            serving = serving or bool(outer and outer[-1] is not exchange)
-            with exchange.call(serving, confirm) as mode:
-                yield mode
-        finally:
-            with self._books:
-                self._in_use[thread] = outer
-                if not outer:
-                    del self._in_use[thread]
-
-    @contextmanager
-    def as_guest(self) -> Iterator[None]:
-        """A serving call for a thread that the program knows nothing of. Outside the service, it would cast a vote."""
-        with ExitStack() as call:
-            with self._books:
-                if not self.is_in_service:
-                    raise FabricError(f"Rank {self._rank} is not in a service.")
-                call.enter_context(self.call(serving=True))
-            yield
-
-    def serve(self, first: Callable[[], None] | None = None) -> bool:
-        if not self._has_started or self._is_leaving:
-            result, self._is_leaving = self._current.serve(first), False
-            return result
-        if self._service is not None and not self._standing:
-            raise FabricError("Cannot call serve inside a service, which answers already. Leave the service instead.")
-        self._enter(SERVING)
-        if first:
-            with self.call(serving=True):
-                first()
-        return self._leave()
-
-    @contextmanager
-    def service(self) -> Iterator[None]:
-        if self._service is not None and not self._standing:
-            raise FabricError("This rank is in a service already. Use that one.")
-        self._enter(0)
-        try:
-            yield
-        except BaseException as error:
-            with suppress(FabricError):
-                self._stand(LEFT)
-                if isinstance(error, SystemExit):
-                    self._current.grid.leave(error)
-            raise
-        if not self._current.grid.closed:
-            self._stand(LEFT)
-            self._leave()
-
-    def counters(self) -> Counters:
-        with self._books:
-            parts = [each.counters() for each in self._retiring] + [self._retired] * (self._retired is not None)
-            return sum(filter(None, parts), self._current.counters())
 
     def last(self, error: BaseException | None) -> Exchange:
         if self._current.grid.forked:
@@ -284,7 +163,7 @@ class Generations(Generation[Exchange]):
             if old:
                 old.grid.pass_marks_to(exchange.grid, ~DONE)
             else:
-                exchange.grid.set_marks(_STANDING, self._standing)
+                exchange.grid.set_marks(STANDING, self._standing)
             exchange.route_again()
             (service := exchange.service()).__enter__()
         except BaseException:
@@ -348,33 +227,13 @@ class Generations(Generation[Exchange]):
     def _state(self) -> tuple[tuple[int, ...], bool] | None:
         with suppress(FabricError):
             if self.is_in_service:
-                return self._current.grid.lost, len(self._live_with(_STANDING)) < len(self._live_with(0))
+                return self._current.grid.lost, len(self._live_with(STANDING)) < len(self._live_with(0))
         return None
 
-    def _live_with(self, bits: int) -> list[int]:
-        """With 0, all live ranks."""
-        with self._books:
-            grid = self._current.grid
-            lost, marks = grid.lost, grid.marks()
-        return [rank for rank, mark in enumerate(marks) if rank not in lost and (mark & bits or not bits)]
-
-    def _stand(self, standing: int) -> None:
-        with self._books:
-            self._standing = standing
-            self._current.grid.set_marks(_STANDING, standing)
-
-    def _enter(self, standing: int) -> None:
-        if threading.get_ident() in self._in_use:
-            raise FabricError("Cannot serve or start a service inside another call. Wait until that has returned.")
+    def _before_service(self) -> None:
         self._steward.before_service(self._is_loading)
         if not self._is_announced:
             self._announce()
-        with self._changing:
-            self._stand(standing)
-            if self._service is None:
-                self._current.keeps_handlers, self._is_leaving = True, False
-                (service := self._current.service()).__enter__()
-                self._service = service
 
     def _announce(self) -> None:
         with self._changing:
@@ -388,73 +247,9 @@ class Generations(Generation[Exchange]):
                 )
             time.sleep(random.uniform(0, 2 * _TEND_SECONDS))
 
-    def _leave(self) -> bool:
-        """Returns whether anybody may still bring work."""
-        vigil = time.monotonic() + _VIGIL_SECONDS
-        for _ in polls(math.inf):
-            self._current.grid.native.check()
-            if self._is_over(vigil):
-                with self._changing, self._books:
-                    if self._is_over(vigil) and not (self._retiring or self._in_use):
-                        is_wanted = bool(self._live_with(LEFT)) or not self._live_with(CLOSING)
-                        self._expel_loading_ranks()
-                        service, self._service, self._is_leaving = self._service, None, True
-                        break
-        self._current.forget_handlers()
-        if service is not None:
-            service.__exit__(None, None, None)
-        self._is_leaving = False
-        return is_wanted
-
-    def _is_over(self, vigil: float) -> bool:
-        live = self._live_with(0)
-        if self._live_with(_STANDING) != live:
-            return False
-        if self._live_with(LEFT | CLOSING):
-            return True
-        return not self._live_with(LOADING) and (len(live) == self._seat.world_size or time.monotonic() > vigil)
-
-    def _expel_loading_ranks(self) -> None:
-        for rank in set(self._live_with(LOADING)) - {self._rank}:
-            self._current.grid.native.expel(rank, f"The service ended while rank {rank} was still loading.")
-
     def _tend(self) -> None:
         while not self._ended.wait(_TEND_SECONDS):
             self._retire()
-
-    def _retire(self, at_once: bool = False) -> bool:
-        """Close the old generations that no rank uses any more. Returns whether none is left."""
-        for old in self.exchanges[:-1]:
-            with self._books:
-                if old not in self._retiring:
-                    continue
-                if not at_once and any(old in calls for calls in self._in_use.values()):
-                    self._is_done(old, is_used=True)
-                    continue
-                if not (at_once or self._is_done(old, is_used=False)):
-                    continue
-                self._retiring.remove(old)
-                self._retired = old.counters() + self._retired if self._retired else old.counters()
-            old.retire()
-        return not self._retiring
-
-    def _is_done(self, old: Exchange, is_used: bool) -> bool:
-        grid, newest = old.grid, self._current.grid
-        try:
-            # After several faults, one that has failed to switch could go on there as a job of its own.
-            for rank in set(newest.lost) - {*grid.lost, self._rank}:
-                grid.native.expel(rank, newest.native.reasons())
-            grid.native.check()
-            if not is_used:
-                grid.set_marks(DONE, DONE)
-            return (
-                grid.ended
-                or newest.ended
-                or all(mark & DONE or rank in grid.lost for rank, mark in enumerate(grid.marks()))
-            )
-        except FabricError as error:  # the others may have stayed there, and gone on without this rank
-            newest.leave(error)
-            return True
 
     def _in_thread(self, work: Callable[[], object]) -> None:
         (thread := threading.Thread(target=work, name="fng-keeper", daemon=True)).start()
@@ -462,4 +257,4 @@ class Generations(Generation[Exchange]):
 
 
 def _lasting(marks: list[int]) -> list[int]:
-    return [mark & ~(_STANDING | DONE) for mark in marks]
+    return [mark & ~(STANDING | DONE) for mark in marks]
