@@ -83,7 +83,8 @@ def libraries(tmp_path_factory):
 
     def kernels(source, name, output, flags):
         emulation = "-include", EMULATED / "instructions.h"
-        return ["-O1", "-c", SOURCE / f"cpu/{source}.cpp", f"-DPIM_PATH={name}", *emulation, *flags, f"-o{output}.o"]
+        # With -O1 the packed loops take two minutes to compile.
+        return ["-Og", "-c", SOURCE / f"cpu/{source}.cpp", f"-DPIM_PATH={name}", *emulation, *flags, f"-o{output}.o"]
 
     plain = [kernels("kernels", "emulated_path", name, flags) for name, flags in PATHS.items()]
     packed = [kernels("packed", "emulated_formats", *each) for each in (("bytes", []), ("vnni", ["-DEMULATE_VNNI"]))]
