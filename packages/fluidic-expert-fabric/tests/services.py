@@ -83,14 +83,15 @@ class Process:
 
 
 class Service(ExitStack):
-    """`meeting` is "file", "port", or a list of test hosts. `own` has keywords or a "name" by rank."""
+    """`meeting` is "file", "port", a list of test hosts, or variables. `own` has keywords or a "name" by rank."""
 
     def __init__(self, folder, size, meeting="file", fronts=1, own=None, prepare=None, **keywords):
         super().__init__()
         self.folder, self.size, self.fronts, self.own, self.prepare = str(folder), size, fronts, own or {}, prepare
         self.keywords = {"rejoin": True, "step_timeout": PATIENCE, "device": "cpu"} | keywords
         self.hosts, self.port = meeting if isinstance(meeting, list | tuple) else None, free_port()
-        self.variables = self.enter_context(store_file(self.port)) if meeting == "file" else {}
+        meeting = self.enter_context(store_file(self.port)) if meeting == "file" else meeting
+        self.variables = meeting if isinstance(meeting, dict) else {}
         self.ranks = [self.spawn(rank) for rank in range(size)]
 
     def __enter__(self):

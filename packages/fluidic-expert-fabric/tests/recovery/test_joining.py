@@ -10,6 +10,7 @@ from contextlib import closing
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import fluidic_expert_fabric as fef
 import joining_trials
@@ -17,7 +18,7 @@ from fluidic_expert_fabric._recovery import _reserves
 from fng import Grid
 from fng.hosts import linked_hosts
 from jobs import until
-from services import Service, save_model
+from services import Service, answer, save_model
 from tiny_models import tiny_model
 
 EXPERT = 2 * 3 * 32 * 24 * 4
@@ -71,16 +72,19 @@ def test_two_fronts_outlive_each_other_at_a_port(folder):
         service.end()
 
 
-def test_the_store_does_not_keep_what_newcomers_have_said(folder):
-    with Service(folder, 2, "port") as service:
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_store_does_not_keep_what_newcomers_have_said(folder, victim):
+    # As torchrun's agent does, the test holds a store that outlives rank 0.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    variables = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    with Service(folder, 2, variables) as service:
         for _ in range(3):
-            service.kill(1)
-            service.start(1)
+            service.kill(victim)
+            service.start(victim)
             service.settle()
-        keys = torch.distributed.TCPStore("127.0.0.1", service.port).list_keys()
         # A restart takes at least two visits, and a rank keeps its last four.
-        for first_words in "/line/0/0", "/visit/answer":
-            assert 0 < sum(key.endswith(first_words) for key in keys) <= 4
+        words = f"/line/{1 - victim}/0", "/visit/answer"
+        until(lambda: all(0 < sum(key.endswith(each) for key in store.list_keys()) <= 4 for each in words), "few keys")
 
 
 def test_rank_0_hosts_a_new_store_and_any_survivor_stands_in_for_its_host(folder):
@@ -101,22 +105,33 @@ def test_rank_0_hosts_a_new_store_and_any_survivor_stands_in_for_its_host(folder
         service.end()
 
 
-def with_a_second_job(folder, model):
+def with_a_second_job(folder, log, model):
     if "forward" in vars(model):  # not the plain one
-        second = fef.from_pretrained(folder, rejoin=True, step_timeout=30, device="cpu")
+        second = fef.from_pretrained(folder, rejoin=True, step_timeout=30, peer_timeout=3, device="cpu")
         model.second_service = fef.service(second)
         model.second_service.__enter__()
+        with log.open("a") as file:
+            file.write(f"{answer(second, 0)} lost {fef.stats(second).lost_ranks}\n")
     return model
 
 
-def test_a_rank_comes_back_into_each_of_two_jobs(folder):
-    prepare = functools.partial(with_a_second_job, folder)
-    with linked_hosts(2) as hosts, Service(folder, 2, hosts, prepare=prepare) as service:
-        for rank in 0, 1, 0:
-            service.kill(rank)
-            service.settle()
-            service.start(rank)
-            service.settle()
+def test_rank_0_comes_back_into_two_jobs_and_both_choose_the_same_part_after_a_cut(folder, tmp_path):
+    prepare = functools.partial(with_a_second_job, folder, log := tmp_path / "log")
+    with linked_hosts(3) as hosts, Service(folder, 3, hosts, prepare=prepare, peer_timeout=3) as service:
+        service.kill(0)
+        service.settle()
+        service.start(0)
+        service.settle()
+        assert log.read_text() == f"{answer(AutoModelForCausalLM.from_pretrained(folder), 0)} lost ()\n" * 4
+        hosts[0].run("ip", "link", "set", "cable", "down")
+        until(lambda: [each["lost"] for each in service.statuses().values()] == [[1, 2], [0], [0]], "the loss")
+        hosts[0].run("ip", "link", "set", "cable", "up")
+        # The first job alone would choose rank 0, since its other ranks only serve.
+        until(lambda: not all(each.ask() for each in service.ranks), "a part to give way")
+        assert "the job has gone on with ranks 1, 2" in service.ranks[0].error
+        service.kill(0)
+        service.start(0)
+        service.settle()
 
 
 def test_a_host_that_was_cut_off_ends_when_it_finds_the_job_going_on(folder):

@@ -31,9 +31,9 @@ class Shelf:
             self._touched.add(key)
         return value or None
 
-    def clear(self) -> None:
-        """A store may outlive many processes. One that cannot delete keeps the keys, with no values."""
-        delete = getattr(self._store, "delete", lambda key: self._store.set(key, b""))
+    def clear(self, store: Store) -> None:
+        """Through `store`, since its own connection may be gone. One that cannot delete keeps the keys, but empty."""
+        delete = getattr(store, "delete", lambda key: store.set(key, b""))
         for key in list(self._touched):
             delete(f"{self._prefix}/{key}")
 

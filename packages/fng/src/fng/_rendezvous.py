@@ -92,6 +92,7 @@ class Rendezvous:
         is_first: false if the job is running already.
         check: is called in every wait, and raises to end it.
         entrances: makes those of a job that takes lost ranks back, if it has others than `store`.
+        jobs: for each of this seat's jobs that takes lost ranks back, whether any of its live ranks has work.
     """
 
     store: Store
@@ -104,6 +105,7 @@ class Rendezvous:
     is_first: bool = field(default=True, kw_only=True)
     check: Callable[[], None] = field(default=lambda: None, kw_only=True, repr=False, compare=False)
     entrances: Callable[[], Entrances] | None = field(default=None, kw_only=True, repr=False)
+    jobs: dict[int, Callable[[], bool]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_count("world_size", self.world_size, 1, MOST_RANKS)

@@ -1,5 +1,6 @@
 """The thread on which a running rank answers processes that want to join."""
 
+import itertools
 import logging
 import threading
 import time
@@ -35,7 +36,8 @@ class Door:
 
     def watch(self, state: Callable[[], tuple[tuple[int, ...], bool] | None], ended: threading.Event) -> None:
         """`state` gives the lost ranks and whether any other has work, or None outside a service."""
-        entrances = self._lobby.entrances
+        entrances, jobs = self._lobby.entrances, self._seat.jobs
+        jobs[self._lobby.number] = lambda: (state() or ((), False))[1]
         while not ended.wait(_LOOK_SECONDS):
             if (now := state()) is None:
                 continue
@@ -46,10 +48,13 @@ class Door:
                 try:
                     if knock := self._news(store, Board(store, self._lobby.prefix), "knock", self._is_knock):
                         self._answer(store, *knock[:2])
+                        self._forget_visits(stores)
                     if shows:
-                        self._compare_parts(store, *now)
+                        # All jobs of a process must choose the same part, or each part would lose one of them.
+                        self._compare_parts(store, now[0], any(has_work() for has_work in list(jobs.values())))
                 except FabricError:
                     entrances.drop(store)
+        del jobs[self._lobby.number]
         entrances.close()
 
     def _news(self, store: Store, board: Board, name: str, valid: Callable[[Any], bool] = lambda _: True) -> Any:
@@ -66,11 +71,7 @@ class Door:
         seat, shelf = self._seat, Shelf(store, f"{self._lobby.prefix}/{nonce}")
         if any(nonce == each for each, _ in self._visits):
             return
-        # Not at the end of a visit, since the newcomer may still be reading.
-        for _, old in self._visits[:-3]:
-            with suppress(FabricError):
-                old.clear()
-        self._visits = [*self._visits[-3:], (nonce, shelf)]
+        self._visits.append((nonce, shelf))
         board = Board(shelf, "visit")
         board.set("answer", [seat.rank, seat.world_size])
         if rank == seat.rank or not 0 <= rank < seat.world_size:
@@ -83,6 +84,13 @@ class Door:
                 self._receive(rank, line)
         except SetupError as error:
             _logger.warning("A process did not get in as rank %d. %s", rank, error)
+
+    def _forget_visits(self, stores: list[Store]) -> None:
+        """All but the last few, in which a newcomer may still be reading."""
+        for (_, shelf), store in itertools.product(self._visits[:-4], stores):
+            with suppress(FabricError):
+                shelf.clear(store)
+        del self._visits[:-4]
 
     def _compare_parts(self, store: Store, lost: tuple[int, ...], has_work: bool) -> None:
         """Both parts watch rank 0's store. That with work goes on, or else the larger, or else that with rank 0."""
