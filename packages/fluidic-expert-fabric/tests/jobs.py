@@ -13,7 +13,6 @@ from fng.local import store_variable
 from fng.testing import run_ranks
 from pim_moe_core.torch import moe, reference
 
-PATIENCE = 120
 FAMILIES = ("mixtral", "deepseek_v3", "qwen3_moe", "granitemoe", "gpt_oss")
 
 PRELOAD = [
@@ -31,8 +30,8 @@ PRELOAD = [
 ]
 
 
-def until(condition, what="it"):
-    deadline = time.monotonic() + PATIENCE
+def until(condition, what="it", patience=60):
+    deadline = time.monotonic() + patience
     while not (found := condition()):
         assert time.monotonic() < deadline, f"Waited in vain for {what}."
         time.sleep(0.02)

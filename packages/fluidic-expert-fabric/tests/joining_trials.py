@@ -13,8 +13,7 @@ from pathlib import Path
 
 import torch
 
-from jobs import until
-from services import Service, save_model
+from services import Service, save_model, until
 
 FAULTS = "none", "other weights", "other settings", "wrong secret", "live slot", "killed joining", "predecessor wakes"
 FAULTS += ("second loss",)

@@ -1,6 +1,7 @@
 """A service of real processes that a test kills and starts again, while its fronts generate and check every answer."""
 
 import faulthandler
+import functools
 import gc
 import logging
 import multiprocessing
@@ -17,10 +18,13 @@ import tqdm
 import transformers
 
 import fluidic_expert_fabric as fef
+import jobs
 from fng import Grid
 from fng.local import free_port, job_variables, store_file
-from jobs import PATIENCE, PRELOAD, until
 from tiny_models import prompt_of, tiny_model
+
+PATIENCE = 120  # a restart loads a model
+until = functools.partial(jobs.until, patience=PATIENCE)
 
 
 def save_model(folder, seed=0):
@@ -38,7 +42,7 @@ def answer(model, number):
 class Process:
     def __init__(self, rank, host, variables, name, keywords, prepare):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOAD)
+        context.set_forkserver_preload(jobs.PRELOAD)
         self.rank, (self._pipe, theirs) = rank, context.Pipe()
         self._process = context.Process(target=_live, args=(theirs, host, variables, name, keywords, prepare))
         self._process.start()

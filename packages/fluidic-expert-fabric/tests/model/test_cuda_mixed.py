@@ -9,9 +9,9 @@ import fluidic_expert_fabric as fef
 from emulator import DEVICE
 from fluidic_expert_fabric._hf import _loading
 from fng.torch import Exchange, GpuExchange, gpu
-from jobs import on_ranks, until
+from jobs import on_ranks
 from one_process import batch_of
-from services import Service, save_model
+from services import Service, save_model, until
 from tiny_models import assert_near, assert_same_model, prompt_of, tiny_model
 
 

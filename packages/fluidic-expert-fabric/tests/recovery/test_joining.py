@@ -17,8 +17,7 @@ import joining_trials
 from fluidic_expert_fabric._recovery import _reserves
 from fng import Grid
 from fng.hosts import linked_hosts
-from jobs import until
-from services import Service, answer, save_model
+from services import Service, answer, save_model, until
 from tiny_models import tiny_model
 
 EXPERT = 2 * 3 * 32 * 24 * 4
