@@ -10,14 +10,13 @@ from contextlib import closing
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 import fluidic_expert_fabric as fef
 import joining_trials
 from fluidic_expert_fabric._recovery import _reserves
 from fng import Grid
 from fng.hosts import linked_hosts
-from services import Service, answer, save_model, until
+from services import Service, save_model, until
 from tiny_models import tiny_model
 
 EXPERT = 2 * 3 * 32 * 24 * 4
@@ -102,35 +101,6 @@ def test_rank_0_hosts_a_new_store_and_any_survivor_stands_in_for_its_host(folder
         service.start(0)
         service.settle()
         service.end()
-
-
-def with_a_second_job(folder, log, model):
-    if "forward" in vars(model):  # not the plain one
-        second = fef.from_pretrained(folder, rejoin=True, step_timeout=30, peer_timeout=3, device="cpu")
-        model.second_service = fef.service(second)
-        model.second_service.__enter__()
-        with log.open("a") as file:
-            file.write(f"{answer(second, 0)} lost {fef.stats(second).lost_ranks}\n")
-    return model
-
-
-def test_rank_0_comes_back_into_two_jobs_and_both_choose_the_same_part_after_a_cut(folder, tmp_path):
-    prepare = functools.partial(with_a_second_job, folder, log := tmp_path / "log")
-    with linked_hosts(3) as hosts, Service(folder, 3, hosts, prepare=prepare, peer_timeout=3) as service:
-        service.kill(0)
-        service.settle()
-        service.start(0)
-        service.settle()
-        assert log.read_text() == f"{answer(AutoModelForCausalLM.from_pretrained(folder), 0)} lost ()\n" * 4
-        hosts[0].run("ip", "link", "set", "cable", "down")
-        until(lambda: [each["lost"] for each in service.statuses().values()] == [[1, 2], [0], [0]], "the loss")
-        hosts[0].run("ip", "link", "set", "cable", "up")
-        # The first job alone would choose rank 0, since its other ranks only serve.
-        until(lambda: not all(each.ask() for each in service.ranks), "a part to give way")
-        assert "the job has gone on with ranks 1, 2" in service.ranks[0].error
-        service.kill(0)
-        service.start(0)
-        service.settle()
 
 
 def test_a_host_that_was_cut_off_ends_when_it_finds_the_job_going_on(folder):

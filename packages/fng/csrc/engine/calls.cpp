@@ -32,15 +32,27 @@ struct Engine::Family {
   std::vector<Visit*> visits;  // in the order in which they began
 };
 
-std::shared_ptr<Engine> Engine::make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, uint64_t family,
-                                     uint64_t id) {
+struct Engine::Families {
+  std::mutex mutex;
+  std::map<uint64_t, std::weak_ptr<Family>> known;
+
   // Never destroyed, since engines may outlive the statics.
-  static auto& [mutex, families] = *new std::pair<std::mutex, std::map<uint64_t, std::weak_ptr<Family>>>;
+  static Families& of_process() {
+    static Families& families = *new Families;
+    return families;
+  }
+};
+
+std::shared_ptr<Engine> Engine::make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host,
+                                     Identity identity) {
+  if (std::ssize(identity.processes) != exchange->grid().ranks())
+    throw std::invalid_argument("Name one process for each rank.");
+  auto& [mutex, families] = Families::of_process();
   const std::lock_guard lock(mutex);
   std::erase_if(families, [](const auto& each) { return each.second.expired(); });
-  auto shared = families[family].lock();
-  if (!shared) families[family] = shared = std::make_shared<Family>();
-  const std::shared_ptr<Engine> engine(new Engine(std::move(exchange), std::move(host), shared, id));
+  auto shared = families[identity.family].lock();
+  if (!shared) families[identity.family] = shared = std::make_shared<Family>();
+  const std::shared_ptr<Engine> engine(new Engine(std::move(exchange), std::move(host), shared, std::move(identity)));
   const std::lock_guard family_lock(shared->mutex);
   std::erase_if(shared->engines, [](const auto& each) { return each.expired(); });
   // A rank that is alone keeps nobody waiting.
@@ -49,11 +61,11 @@ std::shared_ptr<Engine> Engine::make(std::shared_ptr<Exchange> exchange, std::un
 }
 
 Engine::Engine(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, std::shared_ptr<Family> family,
-               uint64_t id)
+               Identity identity)
     : exchange_(std::move(exchange)),
       host_(std::move(host)),
       family_(std::move(family)),
-      id_(id),
+      identity_(std::move(identity)),
       grid_(exchange_->grid()),
       liveness_(grid_.liveness()),
       spans_(exchange_->spans()),
@@ -79,6 +91,19 @@ Engines Engine::siblings() const {
   for (const auto& each : all)
     if (auto engine = each.lock(); engine && engine.get() != this && !engine->stopped_)
       found.push_back(std::move(engine));
+  return found;
+}
+
+Engines Engine::all() {
+  Engines found;
+  auto& [mutex, families] = Families::of_process();
+  const std::lock_guard lock(mutex);
+  for (const auto& [_, each] : families)
+    if (const auto family = each.lock()) {
+      const std::lock_guard family_lock(family->mutex);
+      for (const auto& member : family->engines)
+        if (auto engine = member.lock()) found.push_back(std::move(engine));
+    }
   return found;
 }
 

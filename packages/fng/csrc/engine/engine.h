@@ -37,10 +37,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
     return Exchange::bytes_for(layout, ranks) + Slots::bytes_for(ranks);
   }
 
-  // Its slots lie behind the exchange's regions. Engines of one rank whose peers are the same processes are siblings,
-  // and have one `family`. `id` tells an engine from its siblings, and is the same on all ranks.
-  static std::shared_ptr<Engine> make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, uint64_t family,
-                                      uint64_t id);
+  struct Identity {
+    uint64_t family;                  // equal for siblings: engines of one rank whose peers are the same processes
+    uint64_t id;                      // tells an engine from its siblings, and is the same on all ranks
+    std::vector<uint64_t> processes;  // tells each rank's from all others
+  };
+
+  // Its slots lie behind the exchange's regions.
+  static std::shared_ptr<Engine> make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host,
+                                      Identity identity);
   ~Engine();
 
   // A call, which inside another of this thread's takes that one's mode.
@@ -101,6 +106,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // At once, for a rank that has left the job or closed. It returns when nothing is computed any more.
   void stop();
   bool is_stopped() const { return stopped_; }
+  // For a thread that waits here for `peer`. If that rank waits for this thread in another engine, it leaves the job.
+  void break_deadlock(int peer);
 
   // From any thread: every layer goes to the host until it next prepares.
   void bypass();
@@ -116,6 +123,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   struct Family;
+  struct Families;
   // Batches share a call of a native handler only while reading the weights is most of their time.
   static constexpr int64_t kMostSharedRows = 64, kMostSharers = 32;
   // What this rank has to vote for, in rising order.
@@ -137,12 +145,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::span<const int64_t> tokens;  // those of `rows`. If it is empty, they are the first ones
   };
 
-  Engine(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, std::shared_ptr<Family> family, uint64_t id);
+  Engine(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, std::shared_ptr<Family> family,
+         Identity identity);
 
   // calls.cpp
   Visit* visit() const;
   const Visit& serving_visit() const;
   Engines siblings() const;
+  static Engines all();
   void check_usable() const;
   void take_up(const Visit& visit);
   void run_service();
@@ -186,6 +196,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool is_open() const { return goal_ != Goal::kNone || mode(); }
   bool steps_for(const Engine& waiter) const;
   bool is_waited_in_by(int peer) const;
+  bool waits_elsewhere(int peer) const;
   void aim_at(Goal goal);
   bool is_in_step() const;
   int blocker() const;
@@ -195,7 +206,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<Exchange> exchange_;
   const std::unique_ptr<Host> host_;
   const std::shared_ptr<Family> family_;
-  const uint64_t id_;
+  const Identity identity_;
   Grid& grid_;
   Liveness& liveness_;
   Spans& spans_;

@@ -86,7 +86,7 @@ class Server:
         base = grid.allocate(grid.heap_bytes)
         exchange = _native.Exchange(grid.native, row_format.layout(self.capacity), base, owners, local_keys)
         self._open: _native.Exchange | None = exchange
-        self._running: _native.Engine | None = _native.Engine(exchange, self, grid.job, grid.id)
+        self._running: _native.Engine | None = _native.Engine(exchange, self, grid.job, grid.id, grid.processes)
 
     @property
     def _exchange(self) -> _native.Exchange:
@@ -171,6 +171,10 @@ class Server:
     def service(self) -> AbstractContextManager[None]:
         """Inside it a thread answers the other ranks, and serving calls wait for none of theirs. Leaving is `serve`."""
         return self._engine.service()
+
+    def break_deadlock(self, peer: int) -> None:
+        """For a thread that waits for `peer`. Raises StepTimeout if that rank waits for it in another exchange."""
+        self._engine.break_deadlock(peer)
 
     def avoid(self, ranks: Collection[int]) -> None:
         """For the rest of this call, send `ranks` no row that another can take. The call must have no backward pass."""

@@ -100,8 +100,13 @@ class LastingService(Succession[Exchange], ABC):
     def _leave(self) -> bool:
         """Returns whether anybody may still bring work."""
         vigil = time.monotonic() + _VIGIL_SECONDS
-        for _ in polls(math.inf):
+        looked, counted = 0.0, self.counters()
+        for waited in polls(math.inf):
             self._current.grid.native.check()
+            if waited - looked > self._current.grid.options.step_timeout:
+                looked, before, counted = waited, counted, self.counters()
+                if counted == before:
+                    self._break_deadlocks()
             if self._is_over(vigil):
                 with self._changing, self._books:
                     if self._is_over(vigil) and not (self._retiring or self._in_use):
@@ -114,6 +119,12 @@ class LastingService(Succession[Exchange], ABC):
             service.__exit__(None, None, None)
         self._is_leaving = False
         return is_wanted
+
+    def _break_deadlocks(self) -> None:
+        """A rank that has yet to leave this service may be waiting for this thread in another job."""
+        with self._books:
+            for rank in set(self._live_with(0)) - set(self._live_with(STANDING)):
+                self._current.break_deadlock(rank)
 
     def _is_over(self, vigil: float) -> bool:
         live = self._live_with(0)
