@@ -179,6 +179,16 @@ def test_the_page_in_a_browser_and_streams_that_outlive_a_worker(server, tiny):
     assert f"Rank {victim} was ended by signal 9" in server.process.errors()
 
 
+def test_generate_finds_an_adapter_among_the_files_of_the_model(tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    (model := peft.get_peft_model(saved(tmp_path, "mixtral"), config)).save_pretrained(tmp_path)
+    result = json.loads(printed_by_fluidic(2, "generate", tmp_path, "--prompt", "Hi", "--max-new-tokens", 9, "--json"))
+    messages = [{"role": "user", "content": "Hi"}]
+    with model.disable_adapter():
+        assert result["text"] != answer_to(model, messages, 9)
+    assert result["text"] == answer_to(model.merge_and_unload(), messages, 9)
+
+
 def test_gpt_oss_with_an_adapter_on_two_ranks_finishes_its_requests_on_sigterm(tmp_path):
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=experts, init_lora_weights=False)

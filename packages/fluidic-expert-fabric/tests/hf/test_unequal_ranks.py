@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import peft
 import psutil
 import pytest
 import torch
@@ -116,6 +117,8 @@ def test_what_cannot_work_is_refused_on_every_rank(folder, tmp_path):
     # It has no weights, so the refusal comes before any is read.
     tiny_model(intermediate_size=32).config.save_pretrained(tmp_path / "config")
     tiny_model(initializer_range=0.1).save_pretrained(tmp_path / "other")
+    tiny_model().save_pretrained(adapted := tmp_path / "adapted")
+    peft.get_peft_model(tiny_model(), peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(adapted)
     part, worker = 3 * 3 * 32 * 32 * 4, {"dense": False}
     cases = {
         "36.9 kB are missing": (tmp_path / "config", [{"expert_memory": 3 * part}, {"expert_memory": 4 * part}]),
@@ -125,6 +128,8 @@ def test_what_cannot_work_is_refused_on_every_rank(folder, tmp_path):
         "differ in dtype": (folder, [{}, worker | {"name": NOWHERE, "dtype": torch.bfloat16}]),
         "differ in quantize": (folder, [{}, worker | {"name": NOWHERE, "quantize": "int8"}]),
         "one checkpoint": (folder, [{}, worker | {"name": tmp_path / "other"}]),
+        "Rank 0 has an adapter among": (adapted, [{}, worker | {"name": NOWHERE}]),
+        "rank 0 has loaded none": (folder, [{}, {"name": adapted}]),
         "no folder": (NOWHERE, [{}, worker]),
         "differ in shares": (folder, [{}, {"shares": "speed"}]),
         "expert_memory is '48'": (folder, [{}, {"expert_memory": "48"}]),

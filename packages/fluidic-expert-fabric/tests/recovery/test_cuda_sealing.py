@@ -3,7 +3,6 @@
 import copy
 import logging
 import random
-import time
 from contextlib import contextmanager
 from unittest.mock import Mock
 
@@ -18,7 +17,7 @@ from emulator import DEVICE, needs_real_gpu
 from fluidic_expert_fabric._recovery import _rank, recovery_of
 from fluidic_expert_fabric.tooling import expert_stores, set_scrubbing
 from fng.cuda import uuid_of
-from jobs import on_ranks, tokens_for
+from jobs import on_ranks, tokens_for, until
 from packed_files import expanded_copy, gpt_oss
 from pim_hbm_bypass import State, flip_bit
 from pim_hbm_bypass.torch import buffers_of
@@ -61,10 +60,7 @@ class Rank(logging.Handler):
         self.nvml.xids.extend(xids)
 
     def await_damage(self):
-        deadline = time.monotonic() + 100
-        while not self.fabric.group.bad_banks():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        until(self.fabric.group.bad_banks, "a damaged expert", patience=100)
 
     def addresses(self):
         return [stack.data_ptr() for store in expert_stores(self.model) for stack in store.memory]
@@ -342,10 +338,7 @@ def scrub_with_the_real_nvml(rank, folder):
     fef.seal(model, duty=0.5)
     assert list(recovery_of(fabric)._gpus._monitors) == [0]
     flip_bit(buffers_of(expert_stores(model)[1].memory, fabric.group.held)[3][1], random.Random(0))
-    deadline = time.monotonic() + 100
-    while fabric.health.state(0, 3) is not State.LOST:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    until(lambda: fabric.health.state(0, 3) is State.LOST, "the scrubber", patience=100)
     with torch.no_grad():
         assert_near(model(prompt).logits, whole(prompt).logits)
     assert fabric.health.log[-1].reason == "repaired from the checkpoint"

@@ -82,6 +82,7 @@ class _Loader:
         self._seat, self._order = seat, order
         self._briefing = seat.briefing if isinstance(seat, fng.Newcomer) else None
         self._fabric: Fabric | None = None
+        self._adapter: tuple[str, str] | None = None  # the folder and the name of one that lies beside the model
 
     def load(self) -> tuple[Any, Any]:
         """The model, and transformers' report."""
@@ -179,6 +180,7 @@ class _Loader:
         try:
             with fabric.exchange.together("from_pretrained") as gather:
                 agreed = _check_alike(dict(enumerate(gather(checksums))))
+                _check_adapters(gather(self._adapter is not None))
                 self._source.compare(gather)
                 watch_of(model).check_together()
         except RankLost:
@@ -194,7 +196,6 @@ class DenseLoader(_Loader):
 
     def _load(self) -> tuple[Any, Any]:
         seat, order = self._seat, self._order
-        self._adapter: tuple[str, str] | None = None  # the folder and the name of one that lies beside the model
         with declining(seat):
             with explained(order.name), self._busy():
                 self._checked_name = name = checked_name(order.name)
@@ -345,6 +346,16 @@ def _check_complete(model: Any, name: str, missing: Collection[str], architectur
     if lacking := set(missing) - new_head(model, architectures):
         raise CheckpointError(
             f"The checkpoint {name} lacks {min(lacking)} ({len(lacking)} tensors in all). Download or copy it again."
+        )
+
+
+def _check_adapters(found: list[bool]) -> None:
+    """Whether each rank has found one beside the model. A worker does not look."""
+    if any(found) and not all(found):
+        raise CheckpointError(
+            f"Rank {found.index(True)} has an adapter among the model's files, and rank {found.index(False)} has "
+            "loaded none. An adapter needs the whole model on every rank. Give each rank all of those files, and in "
+            "Python leave out dense=False and ranks=. Or merge the adapter into the model."
         )
 
 
