@@ -12,8 +12,8 @@ nanobind_add_module(
   _native NOMINSIZE
   csrc/bindings.cpp csrc/rows.cpp
   csrc/xla/calls.cpp csrc/xla/cuda.cpp csrc/xla/gpu.cpp csrc/xla/worker.cpp
-  csrc/engine/answering.cpp csrc/engine/asking.cpp csrc/engine/bindings.cpp csrc/engine/calls.cpp csrc/engine/deputy.cpp
-  csrc/engine/waiting.cpp
+  csrc/engine/answering.cpp csrc/engine/asking.cpp csrc/engine/bindings.cpp csrc/engine/calls.cpp
+  csrc/engine/deadlock.cpp csrc/engine/deputy.cpp csrc/engine/waiting.cpp
   csrc/exchange/exchange.cpp csrc/exchange/regions.cpp csrc/exchange/sharing.cpp csrc/exchange/shipment.cpp
   csrc/exchange/spans.cpp csrc/exchange/transfer.cpp csrc/exchange/voting.cpp
   csrc/grid/grid.cpp csrc/grid/liveness.cpp

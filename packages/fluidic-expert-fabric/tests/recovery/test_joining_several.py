@@ -1,9 +1,11 @@
 """Several models in each process of a job that takes lost ranks back."""
 
 import functools
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -28,6 +30,7 @@ def load(folder, **keywords):
 def work_for(model):
     while fef.serve(model):
         pass
+    fef.close(model)
 
 
 def work_until_a_loss(model):
@@ -58,12 +61,28 @@ def one_loop_inside_a_service(rank, first, second):
     with fef.service(first):
         if rank == 1:
             return work_until_a_loss(second)
+        # On rank 1 a thread of the job's own makes it, and not the one that will be missing there.
+        until(fef.fabric_of(first).generation.change, "a new generation")
         with fef.service(second):
             pass
 
 
 def in_another_order(rank, *models):
     fef.serve(models[rank])
+
+
+def with_an_error_in_one_inner_service(rank, first, second):
+    with fef.service(first), suppress(KeyError), fef.service(second):
+        if rank == 0:
+            raise KeyError
+
+
+def closing_only_after_all_threads(rank, *models):
+    if rank == 1:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(work_until_a_loss, models))
+    for model in models:
+        fef.close(model)
 
 
 def wait_in_different_models(rank, folder, program, after_a_change):
@@ -81,13 +100,15 @@ def wait_in_different_models(rank, folder, program, after_a_change):
     ("program", "after_a_change"),
     [
         pytest.param(one_loop_for_two_services, False, marks=pytest.mark.quick),
-        (one_loop_inside_a_service, True),
+        (one_loop_inside_a_service, False),
         (in_another_order, True),
+        (with_an_error_in_one_inner_service, False),
+        (closing_only_after_all_threads, True),
     ],
 )
 def test_ranks_that_wait_for_each_other_in_different_models_raise(folder, program, after_a_change):
     errors = on_ranks(2, wait_in_different_models, folder, program, after_a_change, timeout=90)
-    assert "or serve each on a thread of its own" in "".join(errors)
+    assert "or serve and close each on a thread of its own" in "".join(errors)
 
 
 def a_thread_for_each(rank, folder):
@@ -98,12 +119,47 @@ def a_thread_for_each(rank, folder):
     with fef.service(models[0]):
         time.sleep(2 * TIMEOUT + 1)  # while the worker waits in both
         with fef.service(models[1]):
-            return [answer(model, 0) for model in models]
+            answers = [answer(model, 0) for model in models]
+    for model in models:
+        fef.close(model)
+    return answers
 
 
 def test_a_worker_with_a_thread_for_each_model_waits_without_a_deadline_and_ends_with_its_front(folder):
     expected = answer(AutoModelForCausalLM.from_pretrained(folder), 0)
     assert on_ranks(2, a_thread_for_each, folder, timeout=90) == [[expected] * 2, [None] * 2]
+
+
+def be_slow_while_another_thread_waits(rank, first, second):
+    if rank == 1:
+        threading.Thread(target=fef.serve, args=(second,), daemon=True).start()
+    with fef.service(first):
+        time.sleep(2 * TIMEOUT * rank)
+    if rank == 0:
+        fef.serve(second)
+
+
+def be_slow_after_leaving_a_vote_behind(rank, first, second):
+    if rank == 1:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with pytest.raises(KeyboardInterrupt):
+            fef.close(second)
+        time.sleep(2 * TIMEOUT)
+    fef.serve(first)
+
+
+def wait_for_a_slow_rank(rank, folder, program):
+    first, second = two_models(rank, folder, after_a_change=False)
+    program(rank, first, second)
+    with fef.service(first):
+        return answer(first, 0)
+
+
+@pytest.mark.parametrize("program", [be_slow_while_another_thread_waits, be_slow_after_leaving_a_vote_behind])
+def test_a_rank_that_is_only_slow_is_not_taken_for_one_that_waits_in_another_model(folder, program):
+    expected = answer(AutoModelForCausalLM.from_pretrained(folder), 0)
+    assert on_ranks(2, wait_for_a_slow_rank, folder, program, timeout=90) == [expected] * 2
 
 
 def with_a_second_job(folder, log, workers_serve, model):

@@ -224,12 +224,10 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<PythonEngine>(module, "Engine")
       .def("__init__",
-           [](PythonEngine* self, std::shared_ptr<Exchange> exchange, nb::handle host, uint64_t family, uint64_t id,
-              std::vector<uint64_t> processes) {
+           [](PythonEngine* self, std::shared_ptr<Exchange> exchange, nb::handle host, uint64_t family, uint64_t id) {
              auto python = std::make_unique<PythonHost>(host);
              const PythonHost* kept = python.get();
-             new (self) PythonEngine{
-                 Engine::make(std::move(exchange), std::move(python), {family, id, std::move(processes)}), kept};
+             new (self) PythonEngine{Engine::make(std::move(exchange), std::move(python), family, id), kept};
            })
       .def("call", [](const PythonEngine& self, bool serving) { return new PythonCall(self, serving); })
       .def("service", [](const PythonEngine& self) { return PythonService{self}; })
@@ -247,8 +245,12 @@ void bind_engine(nb::module_& module) {
             return self.run([&] { return self.engine->serve(first); });
           },
           or_none)
+      .def("begin_wait", [](const PythonEngine& self) { self.engine->begin_wait(); })
       .def(
           "break_deadlock", [](const PythonEngine& self, int peer) { self.engine->break_deadlock(peer); }, kWithoutGil)
+      .def_prop_rw(
+          "keeper", [](const PythonEngine& self) { return self.engine->keeper(); },
+          [](const PythonEngine& self, uint64_t thread) { self.engine->set_keeper(thread); })
       .def("mode", [](const PythonEngine& self) { return self.engine->mode(); })
       .def("bypass", [](const PythonEngine& self) { self.engine->bypass(); })
       .def("forget_losses", [](const PythonEngine& self) { self.engine->forget_losses(); })

@@ -36,23 +36,23 @@ struct Engine::Families {
   std::mutex mutex;
   std::map<uint64_t, std::weak_ptr<Family>> known;
 
-  // Never destroyed, since engines may outlive the statics.
+  // Never destroyed, since engines may outlive the statics. A forked child starts anew, as it may be locked.
   static Families& of_process() {
-    static Families& families = *new Families;
-    return families;
+    static Families* families = new Families;
+    static std::once_flag once;
+    std::call_once(once, [] { pthread_atfork(nullptr, nullptr, [] { new (families) Families; }); });
+    return *families;
   }
 };
 
-std::shared_ptr<Engine> Engine::make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host,
-                                     Identity identity) {
-  if (std::ssize(identity.processes) != exchange->grid().ranks())
-    throw std::invalid_argument("Name one process for each rank.");
+std::shared_ptr<Engine> Engine::make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, uint64_t family,
+                                     uint64_t id) {
   auto& [mutex, families] = Families::of_process();
   const std::lock_guard lock(mutex);
   std::erase_if(families, [](const auto& each) { return each.second.expired(); });
-  auto shared = families[identity.family].lock();
-  if (!shared) families[identity.family] = shared = std::make_shared<Family>();
-  const std::shared_ptr<Engine> engine(new Engine(std::move(exchange), std::move(host), shared, std::move(identity)));
+  auto shared = families[family].lock();
+  if (!shared) families[family] = shared = std::make_shared<Family>();
+  const std::shared_ptr<Engine> engine(new Engine(std::move(exchange), std::move(host), shared, id));
   const std::lock_guard family_lock(shared->mutex);
   std::erase_if(shared->engines, [](const auto& each) { return each.expired(); });
   // A rank that is alone keeps nobody waiting.
@@ -61,11 +61,11 @@ std::shared_ptr<Engine> Engine::make(std::shared_ptr<Exchange> exchange, std::un
 }
 
 Engine::Engine(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, std::shared_ptr<Family> family,
-               Identity identity)
+               uint64_t id)
     : exchange_(std::move(exchange)),
       host_(std::move(host)),
       family_(std::move(family)),
-      identity_(std::move(identity)),
+      id_(id),
       grid_(exchange_->grid()),
       liveness_(grid_.liveness()),
       spans_(exchange_->spans()),
@@ -157,7 +157,7 @@ void Engine::Call::enter() {
   visit->pass = engine.gate_.enter([&] { engine.grid_.check_interrupt(); });
   if (visit->pass == Gate::Pass::kAlone) {
     visit->siblings = engine.siblings();
-    engine.user_ = visit->thread;
+    engine.user_ = visit->thread, engine.keeper_ = this_thread();
   }
   const std::lock_guard lock(engine.family_->mutex);
   engine.family_->visits.push_back((visit_ = std::move(visit)).get());
@@ -261,6 +261,7 @@ bool Engine::serve(const std::function<void()>& first) {
   const bool is_alone = gone == ranks_ - 1 || (gone > 0 && !had_work_);
   if (is_alone && was_alone_ && !had_work_) std::this_thread::sleep_for(kLonelyNap);
   was_alone_ = is_alone, had_work_ = false;
+  if (is_alone) keeper_ = kAnyThread;  // only closing is left
   return !is_alone;
 }
 

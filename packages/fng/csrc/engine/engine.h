@@ -1,11 +1,14 @@
 // Serving by requests. docs/protocol.md gives the rules, which the models in protocol/ check.
 //
 // asking.cpp is the side of a token's owner, and answering.cpp that of the rank with its experts. waiting.cpp has the
-// waits, in which a rank answers, and the votes. calls.cpp begins and ends calls and services.
+// waits, in which a rank answers, and the votes. deadlock.cpp ends those that never would. calls.cpp begins and ends
+// calls and services.
 //
 // An exception that is no Error counts as an interrupt. It may come out of any wait or any call of the host, and
 // leaves the engine so that a later call takes up what this rank still owes.
 #pragma once
+
+#include <pthread.h>
 
 #include <list>
 
@@ -37,15 +40,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
     return Exchange::bytes_for(layout, ranks) + Slots::bytes_for(ranks);
   }
 
-  struct Identity {
-    uint64_t family;                  // equal for siblings: engines of one rank whose peers are the same processes
-    uint64_t id;                      // tells an engine from its siblings, and is the same on all ranks
-    std::vector<uint64_t> processes;  // tells each rank's from all others
-  };
-
-  // Its slots lie behind the exchange's regions.
-  static std::shared_ptr<Engine> make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host,
-                                      Identity identity);
+  // Its slots lie behind the exchange's regions. Engines of one rank whose peers are the same processes are siblings,
+  // and have one `family`. `id` tells an engine from its siblings, and is the same on all ranks.
+  static std::shared_ptr<Engine> make(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, uint64_t family,
+                                      uint64_t id);
   ~Engine();
 
   // A call, which inside another of this thread's takes that one's mode.
@@ -106,8 +104,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // At once, for a rank that has left the job or closed. It returns when nothing is computed any more.
   void stop();
   bool is_stopped() const { return stopped_; }
-  // For a thread that waits here for `peer`. If that rank waits for this thread in another engine, it leaves the job.
+
+  // A thread that waits for work calls the first once, and the second again and again. That leaves the job and throws
+  // if `peer` waits for this thread in another engine, and both have done so for the step timeout.
+  static void begin_wait();
   void break_deadlock(int peer);
+  // The thread from which the next call is expected, as pthread_self gives it.
+  static constexpr uint64_t kAnyThread = 0;
+  uint64_t keeper() const { return keeper_; }
+  void set_keeper(uint64_t thread) { keeper_ = thread; }
 
   // From any thread: every layer goes to the host until it next prepares.
   void bypass();
@@ -145,8 +150,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::span<const int64_t> tokens;  // those of `rows`. If it is empty, they are the first ones
   };
 
-  Engine(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, std::shared_ptr<Family> family,
-         Identity identity);
+  Engine(std::shared_ptr<Exchange> exchange, std::unique_ptr<Host> host, std::shared_ptr<Family> family, uint64_t id);
 
   // calls.cpp
   Visit* visit() const;
@@ -195,18 +199,22 @@ class Engine : public std::enable_shared_from_this<Engine> {
   int intruder() const;
   bool is_open() const { return goal_ != Goal::kNone || mode(); }
   bool steps_for(const Engine& waiter) const;
-  bool is_waited_in_by(int peer) const;
-  bool waits_elsewhere(int peer) const;
   void aim_at(Goal goal);
   bool is_in_step() const;
   int blocker() const;
   void step();
   void pursue(const Visit& visit);
 
+  // deadlock.cpp
+  static uint64_t this_thread() { return pthread_self(); }
+  bool is_look_due() const;
+  bool depends_on_this_thread() const;
+  void post_absence(const Absence& absence);
+
   const std::shared_ptr<Exchange> exchange_;
   const std::unique_ptr<Host> host_;
   const std::shared_ptr<Family> family_;
-  const Identity identity_;
+  const uint64_t id_;
   Grid& grid_;
   Liveness& liveness_;
   Spans& spans_;
@@ -231,6 +239,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<int> routed_losses_ = 0;
   std::atomic<Clock::time_point> shown_at_ = Clock::now();
   std::atomic<std::thread::id> user_ = std::this_thread::get_id();  // that of the latest call
+  std::atomic<uint64_t> keeper_ = this_thread();
   std::atomic<bool> detoured_ = false, stopped_ = false;
 
   std::mutex computing_;

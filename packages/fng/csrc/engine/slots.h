@@ -25,6 +25,12 @@ struct Letter {
 // Where a rank stands in its other exchanges, as `Engine::stamp` gives it.
 using Stamps = std::array<uint64_t, 16>;
 
+// Says that the thread which should act here has been waiting in another engine for a long time.
+struct Absence {
+  uint64_t waits_in;  // that engine's id, plus the awaited rank
+  uint64_t time;      // by its sender's clock. It only tells one from the next
+};
+
 class Slots {
  public:
   static constexpr uint64_t bytes_for(int ranks) { return ranks * sizeof(Lines); }
@@ -78,6 +84,16 @@ class Slots {
     return false;
   }
 
+  void post_absence(int peer, const Absence& absence) {
+    grid_.signal_at(peer, absence_at(grid_.rank()) + offsetof(Absence, waits_in), absence.waits_in);
+    grid_.signal_at(peer, absence_at(grid_.rank()) + offsetof(Absence, time), absence.time);
+  }
+
+  Absence absence(int peer) const {
+    const uint64_t time = grid_.heap().load(absence_at(peer) + offsetof(Absence, time));
+    return {grid_.heap().load(absence_at(peer) + offsetof(Absence, waits_in)), time};
+  }
+
  private:
   struct alignas(kLine) Line {
     Letter letter;
@@ -87,12 +103,14 @@ class Slots {
   struct Lines {
     Line ways[2];
     Stamps stamps;
+    Absence absence;
   };
 
   uint64_t at(int source, Way way) const { return base_ + source * sizeof(Lines) + way * sizeof(Line); }
   uint64_t stamp_at(int source, size_t index) const {
     return at(source, kRequest) + offsetof(Lines, stamps) + 8 * index;
   }
+  uint64_t absence_at(int source) const { return at(source, kRequest) + offsetof(Lines, absence); }
 
   Grid& grid_;
   const uint64_t base_;

@@ -9,7 +9,7 @@ constexpr Seconds kBusySpell{0.05};
 
 }  // namespace
 
-uint64_t Engine::stamp() const { return identity_.id + spans_.span(); }
+uint64_t Engine::stamp() const { return id_ + spans_.span(); }
 
 // Before a request or a vote, so that a peer who waits in a sibling can tell whether this rank has gone past it.
 void Engine::post_stamps() {
@@ -91,39 +91,14 @@ bool Engine::work(const Visit& visit) {
   return worked;
 }
 
-// Whether `peer` is in `serve` here or is closing, and goes on only once this rank is too.
-bool Engine::is_waited_in_by(int peer) const { return goal_ == Goal::kNone && spans_.latest(peer) > spans_.span(); }
-
-// Not only in a sibling, since an engine that has taken another's place has none.
-bool Engine::waits_elsewhere(int peer) const {
-  return std::ranges::any_of(all(), [&](const auto& other) {
-    if (other.get() == this || other->stopped_ || other->rank_ != rank_ || peer >= other->ranks_) return false;
-    if (other->identity_.processes[peer] != identity_.processes.at(peer)) return false;
-    const Loan loan(*other);
-    return loan && other->is_waited_in_by(peer);
-  });
-}
-
-void Engine::break_deadlock(int peer) {
-  if (!waits_elsewhere(peer)) return;
-  or_leave([&] {
-    throw Error(Fault::kStepTimeout,
-                rank_name(rank_) + " waits for rank " + std::to_string(peer) +
-                    " in one model or fabric, while that rank waits in another. Serve and close them in the same "
-                    "order on every rank, or serve each on a thread of its own.");
-  });
-}
-
 void Engine::await(const Visit& visit, const std::function<int()>& pending, std::string_view what, Waiting waiting) {
   // A service's thread does the work for its guests.
   const bool works = visit.pass == Gate::Pass::kAlone, has_siblings = !visit.siblings.empty();
   const auto progress = [&] { return works && goal_ != Goal::kNone ? slots_.progress_of_all() : 0; };
   uint64_t seen = progress();
-  auto looked = Clock::now(), worked_at = looked;
-  // Ranks that wait in different models would wait for each other without end.
-  const auto is_idle = [&] {
-    return works && waiting == Waiting::kForWork && Clock::now() - worked_at > grid_.step_timeout();
-  };
+  auto looked = Clock::now();
+  const bool watches = works && waiting == Waiting::kForWork;
+  if (watches) begin_wait();
   for (Seconds waited{0};;) {
     // A peer's request comes before its answer, so it is looked for after it. Or it would wait for this rank's next
     // layer.
@@ -133,18 +108,17 @@ void Engine::await(const Visit& visit, const std::function<int()>& pending, std:
     if (peer == Grid::kNobody) return;
     if (has_siblings) post_stamps();
     if (worked) {
-      worked_at = Clock::now();
+      if (watches) begin_wait();
       // Only one request's answer has a deadline that other work does not put off.
       if (goal_ != Goal::kNone || waiting != Waiting::kForAnswer) waited = Seconds(0);
-      if (worked_at - looked > kBusySpell) grid_.check_interrupt(), looked = Clock::now();
+      if (Clock::now() - looked > kBusySpell) grid_.check_interrupt(), looked = Clock::now();
       if (waiting == Waiting::kForAnswer && waited > grid_.step_timeout()) throw grid_.too_slow(peer, what);
-    } else if (is_idle()) {
+    } else if (watches) {
       break_deadlock(peer);
     }
     const auto look = [&] {
       peer = pending();
-      return peer == Grid::kNobody || (works && has_work(visit)) || progress() != seen ||
-                     (is_idle() && waits_elsewhere(peer))
+      return peer == Grid::kNobody || (works && has_work(visit)) || progress() != seen || (watches && is_look_due())
                  ? Grid::kNobody
                  : peer;
     };

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LINE = 64
 _WRITTEN = 1 << 63  # in a rank's marks
 # Ranks refuse to connect unless they lay out and read a heap alike.
-PROTOCOL = 9
+PROTOCOL = 10
 _LAST_WORD = 2**64 - 1
 # With its id, this tells a process from those of other hosts.
 _TOKEN = secrets.randbits(64)
@@ -80,7 +80,6 @@ class Grid:
         is_first: false if it takes another grid's place in a running job. A failure to make it then ends no job.
         hosts: each rank's host, numbered from 0.
         transports: how this rank reaches each one: "shm", "verbs", "tcp" or "nixl", "local" for itself, or "none".
-        processes: for each rank, a number that tells its process from all others.
         job: equal for the grids in which the same processes have the same ranks. It differs between the ranks.
         id: tells this grid from others, and is the same on all ranks.
         rdma: the end of the verbs transport, while any peer is reached through it.
@@ -116,8 +115,8 @@ class Grid:
                     ours = [_TOKEN, self._pid, secrets.randbits(64), offer]
                     linked = meeting.gather("linked", ours, self._watch_for_losses())
                     self.id, self.offers = linked[0][2], [each[3] for each in linked]
-                    self.processes = tuple(hash(tuple(each[:2])) % 2**64 for each in linked)
-                    self.job = hash((self.rank, self.processes if self.is_first else self.id)) % 2**64
+                    processes = tuple(tuple(each[:2]) for each in linked)
+                    self.job = hash((self.rank, processes if self.is_first else self.id)) % 2**64
                 except BaseException as error:
                     # Said before the heap closes, so that peers report this and not a missing heap.
                     with suppress(FabricError):  # the store itself may be what failed

@@ -45,6 +45,20 @@ class Relay(Protocol):
         """That for which the function has returned false."""
 
 
+class Watch(Protocol):
+    """Notices a deadlock in a wait that is not the engine's own. csrc/engine/engine.h describes it.
+
+    Attributes:
+        keeper: the thread from which the next call is expected, or 0 for any.
+    """
+
+    keeper: int
+
+    def begin_wait(self) -> None: ...
+
+    def break_deadlock(self, peer: int, /) -> None: ...
+
+
 class _Layer(NamedTuple):
     handler: Callable[..., Any]
     prepare: Callable[[], NativeHandler | None] | None
@@ -86,7 +100,7 @@ class Server:
         base = grid.allocate(grid.heap_bytes)
         exchange = _native.Exchange(grid.native, row_format.layout(self.capacity), base, owners, local_keys)
         self._open: _native.Exchange | None = exchange
-        self._running: _native.Engine | None = _native.Engine(exchange, self, grid.job, grid.id, grid.processes)
+        self._running: _native.Engine | None = _native.Engine(exchange, self, grid.job, grid.id)
 
     @property
     def _exchange(self) -> _native.Exchange:
@@ -99,6 +113,10 @@ class Server:
         if (engine := self._running) is None:
             raise self.grid.closed_error()
         return engine
+
+    @property
+    def watch(self) -> Watch:
+        return self._engine
 
     @property
     def in_call(self) -> bool:
@@ -171,10 +189,6 @@ class Server:
     def service(self) -> AbstractContextManager[None]:
         """Inside it a thread answers the other ranks, and serving calls wait for none of theirs. Leaving is `serve`."""
         return self._engine.service()
-
-    def break_deadlock(self, peer: int) -> None:
-        """For a thread that waits for `peer`. Raises StepTimeout if that rank waits for it in another exchange."""
-        self._engine.break_deadlock(peer)
 
     def avoid(self, ranks: Collection[int]) -> None:
         """For the rest of this call, send `ranks` no row that another can take. The call must have no backward pass."""

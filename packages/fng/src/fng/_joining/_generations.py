@@ -182,6 +182,8 @@ class Generations(LastingService[Exchange]):
             old, self._current, self._service = self._current, exchange, service
             self._retiring.append(old)
             self._is_announced = not self._is_loading
+            with suppress(FabricError):
+                exchange.watch.keeper = old.watch.keeper  # not this thread, which has only made it
             with suppress(FabricError):  # a rank may have set one during the change, and then been lost
                 exchange.grid.inherit_marks(_lasting(old.grid.marks()))
 

@@ -52,7 +52,10 @@ class LastingService(Succession[Exchange], ABC):
         if first:
             with self.call(serving=True):
                 first()
-        return self._leave()
+        if not (is_wanted := self._leave()):
+            with suppress(FabricError):  # only closing is left, which another thread may have done already
+                self._current.watch.keeper = 0
+        return is_wanted
 
     @contextmanager
     def service(self) -> Iterator[None]:
@@ -92,6 +95,7 @@ class LastingService(Succession[Exchange], ABC):
         self._before_service()
         with self._changing:
             self._stand(standing)
+            self._current.watch.keeper = threading.get_ident()
             if self._service is None:
                 self._current.keeps_handlers, self._is_leaving = True, False
                 (service := self._current.service()).__enter__()
@@ -100,13 +104,12 @@ class LastingService(Succession[Exchange], ABC):
     def _leave(self) -> bool:
         """Returns whether anybody may still bring work."""
         vigil = time.monotonic() + _VIGIL_SECONDS
-        looked, counted = 0.0, self.counters()
-        for waited in polls(math.inf):
+        self._current.watch.begin_wait()
+        for _ in polls(math.inf):
             self._current.grid.native.check()
-            if waited - looked > self._current.grid.options.step_timeout:
-                looked, before, counted = waited, counted, self.counters()
-                if counted == before:
-                    self._break_deadlocks()
+            with self._books:
+                if staying := set(self._live_with(0)) - set(self._live_with(STANDING)):
+                    self._current.watch.break_deadlock(min(staying))
             if self._is_over(vigil):
                 with self._changing, self._books:
                     if self._is_over(vigil) and not (self._retiring or self._in_use):
@@ -119,12 +122,6 @@ class LastingService(Succession[Exchange], ABC):
             service.__exit__(None, None, None)
         self._is_leaving = False
         return is_wanted
-
-    def _break_deadlocks(self) -> None:
-        """A rank that has yet to leave this service may be waiting for this thread in another job."""
-        with self._books:
-            for rank in set(self._live_with(0)) - set(self._live_with(STANDING)):
-                self._current.break_deadlock(rank)
 
     def _is_over(self, vigil: float) -> bool:
         live = self._live_with(0)
