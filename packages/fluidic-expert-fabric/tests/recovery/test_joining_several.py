@@ -78,7 +78,7 @@ def with_an_error_in_one_inner_service(rank, first, second):
 
 
 def closing_only_after_all_threads(rank, *models):
-    if rank == 1:
+    if rank > 0:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(work_until_a_loss, models))
     for model in models:
@@ -97,17 +97,17 @@ def wait_in_different_models(rank, folder, program, after_a_change):
 
 
 @pytest.mark.parametrize(
-    ("program", "after_a_change"),
+    ("program", "ranks", "after_a_change"),
     [
-        pytest.param(one_loop_for_two_services, False, marks=pytest.mark.quick),
-        (one_loop_inside_a_service, False),
-        (in_another_order, True),
-        (with_an_error_in_one_inner_service, False),
-        (closing_only_after_all_threads, True),
+        pytest.param(one_loop_for_two_services, 2, False, marks=pytest.mark.quick),
+        (one_loop_inside_a_service, 2, False),
+        (in_another_order, 2, True),
+        (with_an_error_in_one_inner_service, 2, False),
+        (closing_only_after_all_threads, 3, True),
     ],
 )
-def test_ranks_that_wait_for_each_other_in_different_models_raise(folder, program, after_a_change):
-    errors = on_ranks(2, wait_in_different_models, folder, program, after_a_change, timeout=90)
+def test_ranks_that_wait_for_each_other_in_different_models_raise(folder, program, ranks, after_a_change):
+    errors = on_ranks(ranks, wait_in_different_models, folder, program, after_a_change, timeout=90)
     assert "or serve and close each on a thread of its own" in "".join(errors)
 
 

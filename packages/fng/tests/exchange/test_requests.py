@@ -15,6 +15,7 @@ from seats import on_threads
 LETTER = struct.Struct("QqQQQq")
 GOOD = {"kind": 0, "count": 1, "span": 2**36, "layer": 0, "variant": 0, "refuses": -1}
 KEYS_AT = 2 * 2 * 1088 + 64  # after the ballots and a header
+SLOTS = 320  # the bytes for each source, at the end of a heap
 
 
 def serve_against(changes, key=0, signal=1):
@@ -23,13 +24,13 @@ def serve_against(changes, key=0, signal=1):
     def rank(seat):
         exchange = open_exchange(seat)
         if seat.rank == 1:
-            grid, line = exchange.grid, exchange.grid.heap_bytes - 256
+            grid, line = exchange.grid, exchange.grid.heap_bytes - SLOTS
             grid.put(fng.address(0, KEYS_AT), struct.pack("qq", key, -1))
             grid.put(fng.address(0, line), LETTER.pack(*(GOOD | changes).values()))
             grid.signal(fng.address(0, line + LETTER.size), signal)
             return grid.leave(RuntimeError("done")) if written.wait(30) else None
         try:
-            exchange.grid.wait(exchange.grid.heap_bytes - 256 + LETTER.size, 1, source=1)
+            exchange.grid.wait(exchange.grid.heap_bytes - SLOTS + LETTER.size, 1, source=1)
             with exchange.call(serving=True):
                 exchange.request(torch.ones(1, 5), torch.tensor([[2, -1]]), torch.ones(1, 2), 0)
                 raise KeyboardInterrupt  # which waits for nobody
@@ -182,7 +183,7 @@ def test_a_service_computes_waiting_requests_together_and_refuses_only_those_tha
             if len(batches) == 1:
                 busy.set()
                 for source in 2, 3:  # until their requests lie in the heap
-                    self.grid.wait(self.grid.heap_bytes - 256 * (4 - source) + LETTER.size, 1, source=source)
+                    self.grid.wait(self.grid.heap_bytes - SLOTS * (4 - source) + LETTER.size, 1, source=source)
             return 4 if 14 in local_keys else None
 
     def rank(seat):
