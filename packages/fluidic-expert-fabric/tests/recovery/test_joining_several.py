@@ -85,6 +85,14 @@ def closing_only_after_all_threads(rank, *models):
         fef.close(model)
 
 
+def closing_what_another_thread_has_called(rank, first, second):
+    if rank == 1:
+        return work_until_a_loss(first)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(answer, first, 0).result()
+        fef.close(second)
+
+
 def wait_in_different_models(rank, folder, program, after_a_change):
     models = two_models(rank, folder, after_a_change)
     try:
@@ -104,6 +112,7 @@ def wait_in_different_models(rank, folder, program, after_a_change):
         (in_another_order, 2, True),
         (with_an_error_in_one_inner_service, 2, False),
         (closing_only_after_all_threads, 3, True),
+        (closing_what_another_thread_has_called, 2, False),
     ],
 )
 def test_ranks_that_wait_for_each_other_in_different_models_raise(folder, program, ranks, after_a_change):
@@ -139,6 +148,20 @@ def be_slow_while_another_thread_waits(rank, first, second):
         fef.serve(second)
 
 
+def be_slow_between_two_serves(rank, *models):
+    def serve_twice(model):
+        fef.serve(model)
+        time.sleep(2 * TIMEOUT * (model is models[0]))
+        fef.serve(model)
+
+    if rank == 1:
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(serve_twice, models))
+    for _ in range(2):
+        with fef.service(models[0]), fef.service(models[1]):
+            pass
+
+
 def be_slow_after_leaving_a_vote_behind(rank, first, second):
     if rank == 1:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -156,7 +179,9 @@ def wait_for_a_slow_rank(rank, folder, program):
         return answer(first, 0)
 
 
-@pytest.mark.parametrize("program", [be_slow_while_another_thread_waits, be_slow_after_leaving_a_vote_behind])
+@pytest.mark.parametrize(
+    "program", [be_slow_while_another_thread_waits, be_slow_between_two_serves, be_slow_after_leaving_a_vote_behind]
+)
 def test_a_rank_that_is_only_slow_is_not_taken_for_one_that_waits_in_another_model(folder, program):
     expected = answer(AutoModelForCausalLM.from_pretrained(folder), 0)
     assert on_ranks(2, wait_for_a_slow_rank, folder, program, timeout=90) == [expected] * 2

@@ -158,6 +158,7 @@ struct PythonService {
     engine.run([&] {
       engine.engine->end_service();
       if (error.is_none() && !engine.engine->is_stopped()) engine.engine->serve();
+      engine.engine->set_claimed(false);
     });
     if (!error.is_none()) engine.leave_on_exit(error);
   }
@@ -251,6 +252,9 @@ void bind_engine(nb::module_& module) {
       .def_prop_rw(
           "keeper", [](const PythonEngine& self) { return self.engine->keeper(); },
           [](const PythonEngine& self, uint64_t thread) { self.engine->set_keeper(thread); })
+      .def_prop_rw(
+          "is_claimed", [](const PythonEngine& self) { return self.engine->is_claimed(); },
+          [](const PythonEngine& self, bool claimed) { self.engine->set_claimed(claimed); })
       .def("mode", [](const PythonEngine& self) { return self.engine->mode(); })
       .def("bypass", [](const PythonEngine& self) { self.engine->bypass(); })
       .def("forget_losses", [](const PythonEngine& self) { self.engine->forget_losses(); })

@@ -157,7 +157,7 @@ void Engine::Call::enter() {
   visit->pass = engine.gate_.enter([&] { engine.grid_.check_interrupt(); });
   if (visit->pass == Gate::Pass::kAlone) {
     visit->siblings = engine.siblings();
-    engine.user_ = visit->thread, engine.keeper_ = this_thread();
+    engine.user_ = visit->thread, engine.keeper_ = this_thread(), engine.claimed_ = true;
   }
   const std::lock_guard lock(engine.family_->mutex);
   engine.family_->visits.push_back((visit_ = std::move(visit)).get());
@@ -174,6 +174,7 @@ void Engine::Call::drop() {
   }
   engine.unprepare(visit->turn);
   for (const auto& sibling : visit->siblings) sibling->unprepare(visit->turn);
+  if (visit->pass == Gate::Pass::kAlone) engine.claimed_ = keeps_claim_;
   if (engine.gate_.leave(visit->pass)) engine.grid_.wake();
 }
 
@@ -261,7 +262,7 @@ bool Engine::serve(const std::function<void()>& first) {
   const bool is_alone = gone == ranks_ - 1 || (gone > 0 && !had_work_);
   if (is_alone && was_alone_ && !had_work_) std::this_thread::sleep_for(kLonelyNap);
   was_alone_ = is_alone, had_work_ = false;
-  if (is_alone) keeper_ = kAnyThread;  // only closing is left
+  call.keeps_claim_ = !is_alone;
   return !is_alone;
 }
 
@@ -315,7 +316,7 @@ void Engine::start_service() {
     (goal_ == Goal::kNone ? goal_ : next_goal_) = Goal::kServe;
     throw;
   }
-  had_work_ = true;
+  had_work_ = call.keeps_claim_ = true;
   const std::lock_guard lock(service_mutex_);
   if (service_.joinable()) service_.join();
   gate_.open();

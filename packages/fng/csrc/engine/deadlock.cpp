@@ -28,22 +28,19 @@ void Engine::break_deadlock(int peer) {
   if (watch.looks < kLooksPerTimeout) return;
 
   for (const auto& other : all()) {
-    if (other.get() == this || other->rank_ != rank_ || !other->depends_on_this_thread()) continue;
+    if (other.get() == this || other->rank_ != rank_ || other->stopped_ || other->liveness_.ended()) continue;
+    const bool keeps = other->keeper_ == this_thread();
     // Only one that is repeated counts, since nobody takes it back.
-    if (absence.time != before.absence && absence.waits_in == other->id_ + rank_)
+    if (keeps && absence.time != before.absence && absence.waits_in == other->id_ + rank_)
       or_leave([&] {
         throw Error(Fault::kStepTimeout,
                     rank_name(rank_) + " waits for rank " + std::to_string(peer) +
                         " in one model or fabric, while that rank waits in another. Serve and close them in the same "
                         "order on every rank, or serve and close each on a thread of its own.");
       });
-    other->post_absence({id_ + peer, static_cast<uint64_t>(watch.looked.time_since_epoch().count())});
+    if (keeps || !other->claimed_)
+      other->post_absence({id_ + peer, static_cast<uint64_t>(watch.looked.time_since_epoch().count())});
   }
-}
-
-bool Engine::depends_on_this_thread() const {
-  const uint64_t keeper = keeper_;
-  return !stopped_ && !liveness_.ended() && (keeper == this_thread() || keeper == kAnyThread);
 }
 
 void Engine::post_absence(const Absence& absence) try {

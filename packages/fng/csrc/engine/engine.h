@@ -71,6 +71,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     const std::shared_ptr<Engine> engine_;
     const bool serving_;
     std::unique_ptr<Visit> visit_;  // only while it is the outermost
+    bool keeps_claim_ = false;
   };
 
   // Tokens whose rows are on their way. It holds their slots.
@@ -109,10 +110,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // if `peer` waits for this thread in another engine, and both have done so for the step timeout.
   static void begin_wait();
   void break_deadlock(int peer);
-  // The thread from which the next call is expected, as pthread_self gives it.
-  static constexpr uint64_t kAnyThread = 0;
+  // The thread of the latest call, as pthread_self gives it.
   uint64_t keeper() const { return keeper_; }
   void set_keeper(uint64_t thread) { keeper_ = thread; }
+  // Whether that thread is in a call, in a service, or in a loop of `serve` that goes on.
+  bool is_claimed() const { return claimed_; }
+  void set_claimed(bool claimed) { claimed_ = claimed; }
 
   // From any thread: every layer goes to the host until it next prepares.
   void bypass();
@@ -208,7 +211,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // deadlock.cpp
   static uint64_t this_thread() { return pthread_self(); }
   bool is_look_due() const;
-  bool depends_on_this_thread() const;
   void post_absence(const Absence& absence);
 
   const std::shared_ptr<Exchange> exchange_;
@@ -240,7 +242,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::atomic<Clock::time_point> shown_at_ = Clock::now();
   std::atomic<std::thread::id> user_ = std::this_thread::get_id();  // that of the latest call
   std::atomic<uint64_t> keeper_ = this_thread();
-  std::atomic<bool> detoured_ = false, stopped_ = false;
+  std::atomic<bool> claimed_ = false, detoured_ = false, stopped_ = false;
 
   std::mutex computing_;
   std::atomic<std::thread::id> computer_;

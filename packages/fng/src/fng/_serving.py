@@ -46,13 +46,10 @@ class Relay(Protocol):
 
 
 class Watch(Protocol):
-    """Notices a deadlock in a wait that is not the engine's own. csrc/engine/engine.h describes it.
-
-    Attributes:
-        keeper: the thread from which the next call is expected, or 0 for any.
-    """
+    """Notices a deadlock in a wait that is not the engine's own. csrc/engine/engine.h describes it."""
 
     keeper: int
+    is_claimed: bool
 
     def begin_wait(self) -> None: ...
 

@@ -52,9 +52,9 @@ class LastingService(Succession[Exchange], ABC):
         if first:
             with self.call(serving=True):
                 first()
-        if not (is_wanted := self._leave()):
-            with suppress(FabricError):  # only closing is left, which another thread may have done already
-                self._current.watch.keeper = 0
+        is_wanted = self._leave()
+        with suppress(FabricError):  # another thread may have closed it already
+            self._current.watch.is_claimed = is_wanted
         return is_wanted
 
     @contextmanager
