@@ -8,6 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Granite's own instruction has today's date. On some days a router then ties, and rounding chooses the expert.
+SYSTEM = (
+    "You are a helpful assistant. Give your answer in whole sentences, keep to what was asked, and say so if you do "
+    "not know. Add no greeting, and no remarks of your own on other matters."
+)
 FLUIDIC = str(Path(sys.executable).with_name("fluidic"))
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 import fluidic_expert_fabric as fef
-from commands import GRANITE
+from commands import GRANITE, SYSTEM
 
 PROMPTS = (
     "What is the capital of France?",
@@ -18,7 +18,7 @@ PROMPTS = (
 @torch.no_grad()
 def answer(model, rank):
     """The prompt's logits and the greedy tokens. Each rank has its own prompt and lengths."""
-    turns = [{"role": "user", "content": PROMPTS[rank]}]
+    turns = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": PROMPTS[rank]}]
     inputs = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
         turns, add_generation_prompt=True, return_tensors="pt"
     )

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import finetune_rank
 import granite_rank
-from commands import FLUIDIC, GRANITE, run, torchrun
+from commands import FLUIDIC, GRANITE, SYSTEM, run, torchrun
 from fng.testing import run_ranks
 from forks import run_forked
 
@@ -37,7 +37,8 @@ def test_fp32_equals_plain_transformers(expected, tmp_path, ranks, under_torchru
 
 
 def test_the_command_answers_paris():
-    done = run(FLUIDIC, "generate", GRANITE, "--ranks", 2, "--prompt", "What is the capital of France?")
+    words = "generate", GRANITE, "--system", SYSTEM, "--prompt", "What is the capital of France?"
+    done = run(FLUIDIC, *words, "--ranks", 2)
     assert done.stdout.startswith("The capital of France is Paris")
     assert "Loading weights" in done.stderr
     assert "tokens per second" in done.stderr

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from huggingface_hub import snapshot_download
 
-from commands import FLUIDIC, GRANITE, only_error
+from commands import FLUIDIC, GRANITE, SYSTEM, only_error
 from fng.hosts import two_hosts
 from fng.testing import run_ranks
 from forks import printed_by_fluidic, run_forked
@@ -52,9 +52,9 @@ def under_torchrun(ranks_per_host, *words):
 def test_granite_generates_across_the_two():
     # The hosts reach only each other.
     folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
-    words = "generate", folder, "--prompt", "What is the capital of France?", "--max-new-tokens", "10"
+    words = "generate", folder, "--system", SYSTEM, "--prompt", "What is the capital of France?"
     with two_hosts() as (first, second):
-        answer = printed_by_fluidic(4, *words, hosts=[first, first, second, second])
+        answer = printed_by_fluidic(4, *words, "--max-new-tokens", 10, hosts=[first, first, second, second])
     assert answer.startswith("The capital of France is Paris")
 
 
