@@ -29,8 +29,8 @@ nox.options.sessions = [
     "soft-roce",
     "protocol",  # while the first lane compiles torch to bytecode for both
     "integration",
+    "fng",  # it sleeps much, so the other lane should still have work
     "pim-moe-core",
-    "fng",
     "types",
     "pim-hbm-bypass",
     "heartbeats",
