@@ -26,12 +26,12 @@ nox.options.parallel = 2
 nox.options.sessions = [
     "fluidic-expert-fabric",
     "lint",
-    "soft-roce",
     "protocol",  # while the first lane compiles torch to bytecode for both
     "integration",
     "fng",  # it sleeps much, so the other lane should still have work
     "pim-moe-core",
     "types",
+    "soft-roce",
     "pim-hbm-bypass",
     "heartbeats",
     "rdma-short",
